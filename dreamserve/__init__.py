@@ -1,0 +1,1 @@
+"""A session-aware policy server for autoregressive-diffusion robot models."""

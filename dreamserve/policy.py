@@ -1,0 +1,158 @@
+"""The interface that a model family implements. docs/model-families.md has a worked example."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dreamserve.recipe import Recipe
+from dreamserve.robot import Observation, Robot
+
+if TYPE_CHECKING:
+    import torch
+
+Arrays = Mapping[str, np.ndarray]  # on the host, and never changed once made
+Adapter = str | None  # the name given to --adapter, or None for the served model itself
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What the user chose for the model. One that is set, and not in `Policy.supports`, stops start-up."""
+
+    steps: str | None = None
+    tokenizer: str | None = None
+    embodiment: str | None = None
+    prompt_template: str | None = None
+    base: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    noise: str | None = None
+    layers: int | None = None  # cut the depth, for benchmarks on small machines
+    dry: bool = False  # only describe and count: download no weights or tokenizer, and expect the meta device
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how the weights run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    fp8: bool = False
+    compile: bool = False
+    offload: bool = False  # keep `Footprint.offloadable` on the host
+    rank: int = 0
+    ranks: int = 1  # above 1, torch.distributed is initialised, and every rank runs every step
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one device needs. A block is one K and one V of (block_tokens, width) in each layer."""
+
+    weight_bytes: int
+    working_bytes: int  # the most that is ever allocated besides the weights and the pool
+    layers: int
+    block_tokens: int
+    width: int
+    window_blocks: int  # the most that a step needs
+    resting_blocks: int  # the most that a session keeps between steps
+    offloadable: str = ""  # the part that could stay on the host, in words
+    offloadable_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Arrays  # from Policy.prepare
+    sampling: Mapping[str, Any]  # a value for each name in the recipe
+    adapter: Adapter = None
+    return_video: bool = False
+
+
+@dataclass(frozen=True)
+class BlockNeed:
+    total: int  # blocks held during the step
+    reused: int  # how many of those, from the front, carry the session's history
+    kept: int  # how many, from the front, the next step can use
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The blocks that one step may read and write."""
+
+    keys: Sequence[torch.Tensor]  # per layer: (pool blocks, block_tokens, width)
+    values: Sequence[torch.Tensor]
+    blocks: Sequence[int]
+    filled: bool  # False: the reused blocks hold garbage, and the step must rebuild them from the journal
+    stage: Callable[[str], AbstractContextManager[None]]  # times a part of the step; name a rebuild "rebuild"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    journal: Arrays
+    actions: np.ndarray  # (horizon, columns), in the robot's units
+    context_frames: int
+    video: np.ndarray | None = None  # (T, H, W, 3) uint8: the present, then the chunk's duration
+
+
+@dataclass(frozen=True)
+class View:
+    """A camera's place in a picture, in pixels."""
+
+    camera: str
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray  # (H, W, 3) uint8
+    views: tuple[View, ...]
+
+
+class Model(ABC):
+    """Weights on a device. One thread calls it, in inference mode."""
+
+    # For each adapter, a digest of all that its journals and blocks depend on: the weights' bytes, the precision...
+    identities: Mapping[Adapter, str]
+
+    @abstractmethod
+    def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
+        """Advance a session, whose journal is empty at first. The result must not depend on `lease.filled`."""
+
+    def baseline(self) -> AbstractContextManager[object]:
+        """Within this context, steps run without the family's optimisations. `dreamserve bench` times both."""
+        return nullcontext()
+
+
+class Policy(ABC):
+    """A model without its weights: quick to open, and safe to call from several threads."""
+
+    robots: Mapping[Adapter, Robot]
+    recipe: Recipe
+    trained = True
+    # Names from ModelOptions, and any of "fp8", "ranks" and "return_video".
+    supports: frozenset[str] = frozenset()
+    assumptions: Sequence[str] = ()  # what a dry opening could not read, in words
+
+    @abstractmethod
+    def footprint(self, placement: Placement) -> Footprint: ...
+
+    @abstractmethod
+    def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
+        """The CPU's share of a step. This is the last place where `Refusal` may be raised."""
+
+    @abstractmethod
+    def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
+        """What the step needs on each of `ranks` devices."""
+
+    @abstractmethod
+    def load(self, placement: Placement) -> Model: ...
+
+    def picture(self, request: Request) -> Picture | None:
+        """What the model will see, for the live page."""
+        return None

@@ -1,0 +1,112 @@
+"""The contract between a robot and a policy: what the robot sends, and what the action columns mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Camera:
+    key: str
+    height: int
+    width: int
+    aliases: tuple[str, ...] = ()
+    optional: bool = False  # black when absent
+
+
+@dataclass(frozen=True)
+class StateField:
+    key: str
+    low: tuple[float, ...]  # the least and greatest value seen in training, per column
+    high: tuple[float, ...]
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.low)
+
+
+@dataclass(frozen=True)
+class ActionField:
+    name: str
+    width: int
+    state_key: str | None = None  # the state that reports the same quantity
+
+
+@dataclass(frozen=True)
+class Robot:
+    name: str
+    cameras: tuple[Camera, ...]
+    state: tuple[StateField, ...]
+    actions: tuple[ActionField, ...]
+    horizon: int  # rows of actions in a reply
+    fps: float  # rows a second
+    frames: int = 1  # of a camera's frames, only the newest this many are used
+    action_space: str = "joint_position"
+    prompt_aliases: tuple[str, ...] = ()  # shell patterns, tried in order
+    # Another numbering of the cameras, as {key sent: key meant}. It applies when the first camera's key is absent.
+    renumbering: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def chunk_seconds(self) -> float:
+        return self.horizon / self.fps
+
+    @property
+    def action_columns(self) -> list[str]:
+        return [f"{f.name}[{i}]" if f.width > 1 else f.name for f in self.actions for i in range(f.width)]
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that a client needs in order to build a request and read its reply."""
+        cameras = {
+            c.key: {
+                "kind": "camera",
+                "shape": [c.height, c.width, 3],
+                "dtype": "uint8",
+                "required": not c.optional,
+                "aliases": list(c.aliases),
+            }
+            for c in self.cameras
+        }
+        state = {
+            s.key: {
+                "kind": "state",
+                "shape": [s.width],
+                "dtype": "float32",
+                "required": True,
+                "aliases": list(s.aliases),
+                "min": list(s.low),
+                "max": list(s.high),
+            }
+            for s in self.state
+        }
+        prompt = {"prompt": {"kind": "text", "required": True, "aliases": list(self.prompt_aliases)}}
+        return {
+            "name": self.name,
+            "inputs": cameras | state | prompt,
+            "frames_used": self.frames,
+            "actions": {
+                "shape": [self.horizon, len(self.action_columns)],
+                "columns": self.action_columns,
+                "fps": self.fps,
+                "chunk_seconds": self.chunk_seconds,
+            },
+        }
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A request that has passed validation, in the robot's own terms."""
+
+    frames: tuple[np.ndarray, ...]  # per camera: (T, H, W, 3) uint8 RGB, oldest first, the same T for all
+    state: Mapping[str, np.ndarray]  # by key: (width,) float32
+    prompt: str
+
+
+def sample_observation(robot: Robot, seed: int = 0) -> Observation:
+    """Noise from the cameras and a pose in the middle of its range, for warm-up and benchmarks."""
+    random = np.random.default_rng(seed)
+    frames = tuple(random.integers(0, 256, (robot.frames, c.height, c.width, 3), np.uint8) for c in robot.cameras)
+    state = {s.key: np.mean([s.low, s.high], axis=0).astype(np.float32) for s in robot.state}
+    return Observation(frames, state, "pick up the cup and put it in the bowl")
