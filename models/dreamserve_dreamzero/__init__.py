@@ -1,0 +1,1 @@
+"""NVIDIA's DreamZero as a dreamserve model family. Holds weights, never sessions."""

@@ -1,0 +1,80 @@
+"""Several fine-tunes on one copy of the base: each brings its low-rank factors and its robot's layers."""
+
+import copy
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from dreamserve.errors import StartupError
+from dreamserve.policy import Adapter
+from dreamserve_dreamzero.blueprint import Variant
+from dreamserve_dreamzero.loader import Reader, fill
+from dreamserve_dreamzero.lora import LoraLinear
+from dreamserve_dreamzero.network import linear_layers, parameter_bytes, robot_slots
+from dreamserve_dreamzero.transformer import Transformer
+from dreamserve_dreamzero.weights import PREFIX
+
+
+def _adapted_layers(
+    transformer: Transformer, variants: Mapping[Adapter, Variant]
+) -> Iterator[tuple[str, list[str], int]]:
+    """Each layer that an adapter changes: its path, the weights that make up its rows, and the rank for each."""
+    for path, names in list(linear_layers(transformer)):
+        weights = [f"{name}.weight" for name in names]
+        ranks = [v.deltas[w].down.shape[0] for v in variants.values() for w in weights if w in v.deltas]
+        if ranks:
+            yield path, weights, -(-max(ranks) // 8) * 8  # fast kernels want multiples of 8
+
+
+class Adapters:
+    """Wraps the transformer's layers, in place. With no adapter it changes nothing."""
+
+    def __init__(self, transformer: Transformer, variants: Mapping[Adapter, Variant]) -> None:
+        self._transformer, self._variants = transformer, variants
+        self._robots = {name: copy.deepcopy(transformer.robot) if name else transformer.robot for name in variants}
+        self._layers: list[tuple[LoraLinear, list[str]]] = []
+        self._active: Adapter = None
+        for path, weights, rank in _adapted_layers(transformer, variants):
+            base = transformer.get_submodule(path)
+            outputs, inputs = base.get_parameter("weight").shape
+            zeros = transformer.head_modulation.new_zeros
+            rank *= len(weights)
+            layer = LoraLinear(base, zeros(len(variants), rank, inputs), zeros(len(variants), outputs, rank))
+            transformer.set_submodule(path, layer)
+            self._layers.append((layer, weights))
+
+    @property
+    def added_bytes(self) -> int:
+        factors = sum(layer.downs.nbytes + layer.ups.nbytes for layer, _ in self._layers)
+        return factors + sum(parameter_bytes(robot) for name, robot in self._robots.items() if name)
+
+    def load(self, name: str, reader: Reader, base_digests: Mapping[str, str], device: torch.device) -> None:
+        variant, index = self._variants[name], list(self._variants).index(name)
+        slots = dict(robot_slots(self._robots[name]))
+        fill(slots, variant.tensors, (), reader, device)
+        for layer, weights in self._layers:
+            # A fused layer's factors are block-diagonal: each of its parts has its own share of the rank.
+            downs, ups = layer.downs[index].chunk(len(weights)), layer.ups[index].chunk(len(weights))
+            for part, weight in enumerate(weights):
+                if weight in variant.deltas:
+                    down, up = reader.read_delta(weight, variant.deltas[weight], device)
+                    downs[part][: len(down)] = down
+                    ups[part].chunk(len(weights), 1)[part][:, : len(down)] = up
+
+        shared = [key for key in variant.tensors if key not in slots and key in base_digests]
+        for key in shared:  # a full save carries its base, which must be the one being served
+            reader.read(key, variant.tensors[key])
+        digests = reader.digests()
+        if differing := [key for key in shared if digests[key] != base_digests[key]]:
+            raise StartupError(
+                f"{variant.source} has its own {PREFIX}{differing[0]}, which differs from the served model's; "
+                "serve it on its own"
+            )
+
+    def select(self, name: Adapter) -> None:
+        if name != self._active:
+            index = list(self._variants).index(name)
+            self._transformer.robot = self._robots[name]
+            for layer, _ in self._layers:
+                layer.select(index)
+            self._active = name

@@ -1,0 +1,182 @@
+"""All that is known of a model before any weight is read, checked so that a surprise costs seconds."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.errors import StartupError
+from dreamserve.policy import Adapter, ModelOptions
+from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
+from dreamserve_dreamzero.embodiment import Embodiment, choose_embodiment, read_embodiment
+from dreamserve_dreamzero.lora import Deltas, check_deltas, split_lora
+from dreamserve_dreamzero.network import Network, linear_layers
+from dreamserve_dreamzero.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
+from dreamserve_dreamzero.settings import Settings
+from dreamserve_dreamzero.sizes import Sizes, read_sizes
+from dreamserve_dreamzero.weights import (
+    ShardsAbsent,
+    Tensors,
+    check_tensors,
+    checkpoint_tensors,
+    is_plain_wan,
+    wan_tensors,
+)
+from dreamserve_dreamzero.window import Window, read_window
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The served model, or one adapter on top of it."""
+
+    embodiment: Embodiment
+    window: Window
+    source: str = ""
+    tensors: Tensors = field(default_factory=dict)  # an adapter's robot layers; in a full save, the base's too
+    deltas: Deltas = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    sizes: Sizes
+    tensors: Tensors
+    merged: tuple[Deltas, ...]  # added to the tensors as they load
+    variants: Mapping[Adapter, Variant]  # the served model first
+    tokenize: Tokenize
+    assumptions: tuple[str, ...] = ()
+
+
+def read_blueprint(checkpoint: Checkpoint, options: ModelOptions) -> Blueprint:
+    settings = Settings.read(checkpoint)
+    adapters = {name: Checkpoint(path) for name, path in options.adapters.items()}
+    adapter_settings = {name: Settings.read(adapter) for name, adapter in adapters.items()}
+    embodiment, *adapter_embodiments = _read_embodiments([settings, *adapter_settings.values()], options)
+    assumptions: tuple[str, ...] = ()
+    try:
+        sources, tensors, merged = _gather_tensors(checkpoint, settings, options.base)
+    except ShardsAbsent:
+        if not options.dry:
+            raise
+        sources, tensors, merged = [], {}, ()
+        assumptions = ("There are no shards to read, so the standard Wan, UMT5 and CLIP sizes are assumed.",)
+
+    sizes = read_sizes(settings.head, {name: stored.shape for name, stored in tensors.items()})
+    network = Network(sizes, torch.bfloat16)
+    expected = {name: slot.shape for name, slot in network.slots().items()}
+    for deltas in merged:
+        check_deltas(checkpoint.name, deltas, expected)
+    if tensors:
+        check_tensors(" on ".join(source.name for source in sources), tensors, expected, network.unused())
+
+    variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings.head, sizes, embodiment))}
+    for name, own in zip(adapters, adapter_embodiments, strict=True):
+        variants[name] = _read_adapter(adapters[name], adapter_settings[name], own, network, variants[None].window)
+        named = adapter_settings[name].training.get("pretrained_model_path", str, "")
+        if not _same_model(named, checkpoint.name):
+            log.warning(
+                "the adapter %r names %s as its base, and is served on %s", name, named or "none", checkpoint.name
+            )
+    if options.dry:
+        tokenize = word_hasher(sizes.text.vocab)
+    else:
+        tokenize = load_tokenizer(find_tokenizer(options.tokenizer, sources), sizes.text.vocab)
+    return Blueprint(
+        sizes.cut(options.layers) if options.layers else sizes, tensors, merged, variants, tokenize, assumptions
+    )
+
+
+def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> list[Embodiment]:
+    """For the served model, then each adapter. Each option applies to those that need it, or else to the model."""
+    choose = [len(settings.metadata.values) > 1 for settings in all_settings]
+    choose[0] |= not any(choose)
+    names = [choose_embodiment(s, options.embodiment if c else None) for s, c in zip(all_settings, choose, strict=True)]
+    unknown = [name for name in names if name not in PROMPT_TEMPLATES]
+    templated = (unknown or names)[0]
+    if options.prompt_template and len(set(unknown)) > 1:
+        raise StartupError(f"{' and '.join(sorted(set(unknown)))} each need a prompt_template; serve them apart")
+    return [
+        read_embodiment(settings, name, options.prompt_template if name == templated else None)
+        for settings, name in zip(all_settings, names, strict=True)
+    ]
+
+
+def _is_adapter_only(settings: Settings) -> bool:
+    return settings.training.get("save_lora_only", bool, False)
+
+
+def _gather_tensors(
+    checkpoint: Checkpoint, settings: Settings, base_option: str | None
+) -> tuple[list[Checkpoint], Tensors, tuple[Deltas, ...]]:
+    own, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
+    if not _is_adapter_only(settings):
+        if base_option:
+            raise StartupError(f"{checkpoint.name} holds all its weights, so --base would have no effect; leave it out")
+        return [checkpoint], own, (deltas,)
+
+    base = _find_base(checkpoint, settings, base_option)
+    log.info("%s is an adapter, to be merged into %s", checkpoint.name, base.name)
+    if is_plain_wan(base):
+        wan22 = settings.head["vae_cfg"].target == "WanVideoVAE38"
+        return [checkpoint, base], wan_tensors(base, wan22) | own, (deltas,)
+    base_settings = Settings.read(base)
+    if _is_adapter_only(base_settings):
+        raise StartupError(f"the base {base.name} is itself only an adapter; give --base a full checkpoint")
+    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), base_settings.head)
+    return [checkpoint, base], inherited | own, (base_deltas, deltas)
+
+
+def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | None) -> Checkpoint:
+    named = settings.training.get("pretrained_model_path", str, "")
+    wan = settings.head["diffusion_model_cfg"].get("diffusion_model_pretrained_path", str, "")
+    if base_option:
+        base = Checkpoint(base_option)
+        if not (_same_model(named, base.name) if named else is_plain_wan(base)):
+            log.warning("%s was trained on %s; --base puts it on %s", checkpoint.name, named or "plain Wan", base.name)
+        return base
+    remedy = "name that checkpoint with --base" if named else "name a Wan folder, or the base in use, with --base"
+    if not (named or wan):
+        raise StartupError(
+            f"{checkpoint.name} is only an adapter, for plain Wan, and does not say where that is; {remedy}"
+        )
+    try:
+        base = Checkpoint(named or wan)
+        base.path("config.json")
+    except StartupError as error:
+        raise StartupError(
+            f"{checkpoint.name} is only an adapter, and its base was not found: {error}; {remedy}"
+        ) from error
+    return base
+
+
+def _same_model(named: str, served: str) -> bool:
+    """By the last part of the name, since checkpoints move between machines. This decides only a warning."""
+    return Path(named).name == Path(served).resolve().name
+
+
+def _read_adapter(
+    checkpoint: Checkpoint, settings: Settings, embodiment: Embodiment, network: Network, base: Window
+) -> Variant:
+    tensors, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
+    if not deltas:
+        raise StartupError(f"{checkpoint.name} has no LoRA tensors; serve it as the model instead of with --adapter")
+    expected = {name: slot.shape for name, slot in network.slots().items()}
+    adaptable = {f"{name}.weight" for _, names in linear_layers(network.transformer) for name in names}
+    check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
+    present = {name: shape for name, shape in expected.items() if name in tensors or name.endswith((".W", ".b"))}
+    check_tensors(checkpoint.name, tensors, present, network.unused())
+
+    own = read_sizes(settings.head, expected)
+    window = read_window(settings.head, own, embodiment)
+    shape = replace(window, height=base.height, width=base.width)
+    same_sizes = (own.transformer, own.vae) == (network.sizes.transformer, network.sizes.vae)
+    if not same_sizes or shape != base or window.frame_tokens != base.frame_tokens:
+        raise StartupError(
+            f"{checkpoint.name} differs from the served model in its sizes, its window or its tokens a frame, so they "
+            "cannot share a pool; serve it on its own"
+        )
+    return Variant(embodiment, window, checkpoint.name, tensors, deltas)

@@ -1,0 +1,67 @@
+"""The transformer's passes within one call, which share a context and a lease."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dreamserve.policy import Lease
+from dreamserve_dreamzero.guidance import Batched
+from dreamserve_dreamzero.history import History
+from dreamserve_dreamzero.positions import Positions
+from dreamserve_dreamzero.transformer import Context, Transformer
+
+
+class Call:
+    def __init__(
+        self,
+        transformer: Transformer,
+        positions: Positions,
+        guidance: Batched,
+        lease: Lease,
+        context: list[Context],
+        condition: Tensor | None,
+    ) -> None:
+        self._transformer, self._positions, self._guidance, self._lease = transformer, positions, guidance, lease
+        self._context = context
+        self._times = transformer.embed_times(positions.time_sinusoids)
+        self._condition = None
+        if condition is not None:
+            mask = condition.new_zeros(4, *condition.shape[1:])
+            mask[:, 0].fill_(1)
+            self._condition = torch.cat([mask, condition])
+
+    def commit(self, latents: Tensor, start: int) -> None:
+        """Keep the keys and values of clean frames, (C, frames, h, w), from position `start`."""
+        tokens = self._embed(latents, start)
+        rotary = self._positions.commit(start, latents.shape[1])
+        _, clean = self._times[-1]
+        for rows in self._guidance.batches:
+            self._transformer.commit(tokens, clean, rotary, *self._branches(rows, start))
+
+    def predictor(self, start: int, state: Tensor) -> Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]:
+        """The flows of a chunk that follows `start` committed frames, as the sampler asks for them."""
+        transformer, robot = self._transformer, self._transformer.robot
+        rotary = self._positions.denoise(start)
+
+        def predict(step: int, latents: Tensor, actions: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            embedding, time = self._times[step]
+            video = self._embed(latents.to(state.dtype), start)
+            motion = robot.embed(actions.to(state.dtype), self._positions.action_sinusoids[step], state)
+            x = transformer(torch.cat([video, motion]), time, rotary, *self._branches(rows, start))
+            video_flow = transformer.video_flow(x[:, : len(video)], embedding, latents.shape[2:])
+            return video_flow, robot.action_decoder(x[:, len(video) : -1])
+
+        return predict
+
+    def _embed(self, latents: Tensor, start: int) -> Tensor:
+        if self._condition is not None:
+            frames = latents.shape[1]
+            start = min(start, self._condition.shape[1] - frames)
+            latents = torch.cat([latents, self._condition[:, start : start + frames]])
+        return self._transformer.embed_video(latents)
+
+    def _branches(self, rows: slice, committed: int) -> tuple[list[Context], History]:
+        held = len(self._guidance.held)
+        blocks = [self._lease.blocks[row::held] for row in range(held)]  # a lease lists them frame by frame
+        return [context.of(rows) for context in self._context], History(self._lease, blocks[rows], committed)

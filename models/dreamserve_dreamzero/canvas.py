@@ -1,0 +1,54 @@
+"""Puts the cameras' views together as the one picture that the model sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+FRAMES_PER_CALL = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    views: int
+    crop: float
+    view_height: int
+    view_width: int
+    wide_wrist: bool  # DROID: the third view fills the top half
+
+    @property
+    def size(self) -> tuple[int, int]:
+        cells = 1 if self.views == 1 else 2
+        return cells * self.view_height, cells * self.view_width
+
+    @property
+    def boxes(self) -> list[tuple[int, int, int, int]]:
+        """Each view's left, top, width and height."""
+        h, w = self.view_height, self.view_width
+        if self.wide_wrist:
+            return [(0, h, w, h), (w, h, w, h), (0, 0, 2 * w, h)]
+        return [(0, 0, w, h), (0, h, w, h), (w, 0, w, h)][: self.views]
+
+    def paint(self, views: Sequence[np.ndarray]) -> np.ndarray:
+        """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""
+        canvas = torch.zeros(len(views[0]), 3, *self.size, dtype=torch.uint8)
+        for frames, (left, top, width, height) in zip(views, self.boxes, strict=True):
+            box = canvas[..., top : top + height, left : left + width]
+            repeats = width // self.view_width
+            for index, frame in enumerate(frames):  # one at a time, to stay in the CPU's cache
+                view = self._resize(frame)
+                for column in range(repeats):
+                    box[index, ..., column::repeats] = view
+        return canvas.numpy()
+
+    def _resize(self, frame: np.ndarray) -> torch.Tensor:
+        # The same float32 operations as in training: the truncation at the end turns any other rounding into a level.
+        full_height, full_width = frame.shape[:2]
+        height, width = int(full_height * self.crop), int(full_width * self.crop)
+        top, left = round((full_height - height) / 2), round((full_width - width) / 2)
+        planes = frame[top : top + height, left : left + width].transpose(2, 0, 1)
+        pixels = torch.from_numpy(planes.astype(np.float32, order="C")).div_(255)
+        resized = F.interpolate(pixels[None], (self.view_height, self.view_width), mode="bilinear", antialias=True)
+        return resized[0].mul_(255).to(torch.uint8)

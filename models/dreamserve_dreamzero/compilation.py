@@ -1,0 +1,59 @@
+"""Compiles the two halves of the transformer's block.
+
+Their shapes depend on the kind of pass alone, never on the prompt or the place in the window, so warm-up meets them
+all. Every layer shares the same compiled code.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from dreamserve.errors import CompileError, one_line
+from dreamserve_dreamzero.transformer import Block, Transformer
+
+_HALVES = ("before_attention", "after_attention")
+
+
+class Compiler:
+    def __init__(self, transformer: Transformer, backend: str = "inductor") -> None:
+        self._blocks = transformer.layers
+        self._halves = {
+            name: torch.compile(getattr(Block, name), fullgraph=True, dynamic=False, backend=backend)
+            for name in _HALVES
+        }
+        self._install()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._remove()
+        try:
+            yield
+        finally:
+            self._install()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around a step: if compilation fails, go back to eager mode for good."""
+        try:
+            # Four kinds of pass, and two more for each further action horizon.
+            with torch._dynamo.config.patch(recompile_limit=64):
+                yield
+        except TorchDynamoException as error:
+            self._remove()
+            self._halves = {}
+            raise CompileError(one_line(error)) from error
+
+    def _install(self) -> None:
+        half: Callable[..., Any]
+        for block in self._blocks:
+            for name, half in self._halves.items():
+                setattr(block, name, partial(half, block))
+
+    def _remove(self) -> None:
+        for block in self._blocks:
+            for name in self._halves:
+                delattr(block, name)

@@ -1,0 +1,55 @@
+"""How the two guidance branches are run. Branch 0 has the robot's prompt, branch 1 the negative prompt."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Pass = Callable[[slice], Tensor]  # rows of the branches held here -> their flows, (rows, n) float32
+_FIRST, _SECOND = slice(0, 1), slice(1, 2)
+
+
+class Batched:
+    """Both branches in one pass."""
+
+    held: tuple[int, ...] = (0, 1)
+    batches: tuple[slice, ...] = (slice(0, 2),)
+
+    def both(self, run: Pass) -> Tensor:
+        return torch.cat([run(rows) for rows in self.batches])
+
+    def apart(self, run: Pass) -> Tensor:
+        """Like `both`, with the first row exactly what `positive` gives."""
+        return torch.cat([run(_FIRST), run(_SECOND)])
+
+    def positive(self, run: Pass) -> Tensor | None:
+        """None where the positive branch is not held."""
+        return run(_FIRST)[0]
+
+
+class Sequential(Batched):
+    """One branch after the other: the benchmark's baseline."""
+
+    batches = (_FIRST, _SECOND)
+
+
+class Split(Batched):
+    """One branch on each of two ranks. Both advance the same solver, so only the flows cross between them."""
+
+    batches = (_FIRST,)
+
+    def __init__(self, rank: int) -> None:
+        self.held = (rank,)
+
+    def both(self, run: Pass) -> Tensor:
+        mine = run(_FIRST)
+        flows = [torch.empty_like(mine), torch.empty_like(mine)]
+        dist.all_gather(flows, mine)
+        return torch.cat(flows)
+
+    def apart(self, run: Pass) -> Tensor:
+        return self.both(run)
+
+    def positive(self, run: Pass) -> Tensor | None:
+        return super().positive(run) if self.held == (0,) else None

@@ -1,0 +1,67 @@
+"""Streams tensors into their places on the device, and digests their bytes on the way."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dreamserve_dreamzero.lora import Delta, Deltas
+from dreamserve_dreamzero.network import Slot
+from dreamserve_dreamzero.weights import Stored, Tensors
+
+_BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this bounds the host's memory
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _digest_tensor(tensor: Tensor) -> str:
+    content = hashlib.sha256(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+    return digest(tensor.dtype, tuple(tensor.shape), content)
+
+
+class Reader:
+    """Reads tensors while other threads hash them, since one thread hashes more slowly than a fast disk reads."""
+
+    def __init__(self, hashers: ThreadPoolExecutor) -> None:
+        self._hashers = hashers
+        self._digests: dict[str, Future[str]] = {}
+        self._backlog: deque[tuple[Future[str], int]] = deque()
+
+    def read(self, name: str, stored: Stored) -> Tensor:
+        while sum(size for _, size in self._backlog) > _BACKLOG_BYTES or (self._backlog and self._backlog[0][0].done()):
+            self._backlog.popleft()[0].result()
+        tensor = stored.read()
+        self._digests[name] = self._hashers.submit(_digest_tensor, tensor)
+        self._backlog.append((self._digests[name], tensor.nbytes))
+        return tensor
+
+    def read_delta(self, name: str, delta: Delta, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Down, and up times the scale, in float32."""
+        down, up = (self.read(f"{name} {side} {delta.scale}", s) for side, s in (("A", delta.down), ("B", delta.up)))
+        return down.to(device).float(), up.to(device).float() * delta.scale
+
+    def digests(self) -> dict[str, str]:
+        return {name: self._digests[name].result() for name in sorted(self._digests)}
+
+
+def fill(
+    slots: Mapping[str, Slot], tensors: Tensors, merged: Sequence[Deltas], reader: Reader, device: torch.device
+) -> None:
+    wanted = {name: stored for name, stored in tensors.items() if name in slots}
+    total = sum(math.prod(stored.shape) for stored in wanted.values())
+    with tqdm(desc="loading weights", total=total, unit=" parameters", unit_scale=True, delay=1, mininterval=1) as bar:
+        for name, stored in wanted.items():
+            tensor = reader.read(name, stored)
+            for layer, deltas in enumerate(merged):
+                if name in deltas:
+                    down, up = reader.read_delta(f"{name} {layer}", deltas[name], device)
+                    tensor = torch.addmm(tensor.to(device).float(), up, down)
+            slots[name].fill(tensor)
+            bar.update(tensor.numel())

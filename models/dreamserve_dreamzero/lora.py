@@ -1,0 +1,70 @@
+"""LoRA fine-tunes: merged into the weights as they load, or kept apart so that several share one base."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamserve.errors import StartupError
+from dreamserve_dreamzero.settings import Section
+from dreamserve_dreamzero.weights import PREFIX, Stored, Tensors
+
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.default\.weight")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The change to one weight: scale * up @ down."""
+
+    down: Stored  # (rank, in)
+    up: Stored  # (out, rank)
+    scale: float
+
+
+Deltas = dict[str, Delta]  # by the weight's name
+
+
+def split_lora(source: str, tensors: Tensors, head: Section) -> tuple[Tensors, Deltas]:
+    """A checkpoint's whole tensors, and its low-rank changes."""
+    whole = {name: stored for name, stored in tensors.items() if not _FACTOR.fullmatch(name)}
+    deltas: Deltas = {}
+    for layer in dict.fromkeys(match[1] for name in tensors if (match := _FACTOR.fullmatch(name))):
+        rank = head.count("lora_rank")
+        down, up = (f"{layer}.lora_{factor}.default.weight" for factor in "AB")
+        for name, axis in ((down, 0), (up, 1)):
+            if name not in tensors:
+                raise StartupError(f"{source} is missing {PREFIX}{name}")
+            if len(shape := tensors[name].shape) != 2 or shape[axis] != rank:
+                raise StartupError(f"{PREFIX}{name} of {source} has shape {shape}, but lora_rank is {rank}")
+        deltas[f"{layer}.weight"] = Delta(tensors[down], tensors[up], head.get("lora_alpha", float) / rank)
+    return whole, deltas
+
+
+def check_deltas(source: str, deltas: Deltas, weights: Mapping[str, tuple[int, ...]]) -> None:
+    for name, delta in deltas.items():
+        shape = (delta.up.shape[0], delta.down.shape[1])
+        if weights.get(name) != shape:
+            found = f"its shape is {weights[name]}" if name in weights else "there is no such weight to change"
+            raise StartupError(
+                f"{source} changes {PREFIX}{name} by {shape}, but in the base {found}; "
+                "use the base that it was trained on"
+            )
+
+
+class LoraLinear(nn.Module):
+    """A linear layer plus the active adapter's change. All adapters are padded to one rank, so that switching between
+    them changes no shape and recompiles nothing. The base model's factors are zeros."""
+
+    def __init__(self, base: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.base = base
+        self.downs, self.ups = down, up  # (adapters, rank, in) and (adapters, out, rank)
+        self.select(0)
+
+    def select(self, adapter: int) -> None:
+        self.down, self.up = self.downs[adapter], self.ups[adapter]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + F.linear(F.linear(x, self.down), self.up)

@@ -1,0 +1,206 @@
+"""DreamZero on a device: one step, from a journal and a request to actions and the next journal."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from dreamserve.policy import Adapter, Arrays, Lease, Model, Outcome, Placement, Request
+from dreamserve_dreamzero.adapters import Adapters
+from dreamserve_dreamzero.attention import rank_backends
+from dreamserve_dreamzero.blueprint import Blueprint
+from dreamserve_dreamzero.call import Call
+from dreamserve_dreamzero.canvas import FRAMES_PER_CALL
+from dreamserve_dreamzero.compilation import Compiler
+from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
+from dreamserve_dreamzero.fp8 import probe_fp8
+from dreamserve_dreamzero.guidance import Batched, Sequential, Split
+from dreamserve_dreamzero.loader import Reader, digest, fill
+from dreamserve_dreamzero.network import Network
+from dreamserve_dreamzero.positions import Positions
+from dreamserve_dreamzero.prompts import token_ids
+from dreamserve_dreamzero.sampler import denoise
+from dreamserve_dreamzero.window import Window
+
+_WINDOW_ARRAYS = ("image", "condition", "latents")
+
+
+class DreamZero(Model):
+    def __init__(self, blueprint: Blueprint, placement: Placement, cpu_noise: bool, dry: bool) -> None:
+        self._variants, self._sizes = blueprint.variants, blueprint.sizes
+        self._device, self._dtype = device, dtype = placement.device, placement.dtype
+        self._cpu_noise = cpu_noise or device.type != "cuda"
+        self._noise_dtype = torch.float32 if cpu_noise else dtype
+        self._guidance = Split(placement.rank) if placement.ranks == 2 else Batched()
+        if placement.fp8 and not dry:
+            probe_fp8(device)
+
+        self.network = Network(blueprint.sizes, dtype, placement.fp8)
+        self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)
+        self._load(blueprint, placement, dry)
+        self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, blueprint.tokenize)).to(device)
+        self._positions = {
+            name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
+            for name, variant in self._variants.items()
+        }
+        self._backends = None
+        if device.type == "cuda":
+            self._backends = rank_backends(self._sizes.transformer, self._variants[None].window, device, dtype)
+        self.compiler = Compiler(self.network.transformer) if placement.compile else None
+
+    def _load(self, blueprint: Blueprint, placement: Placement, dry: bool) -> None:
+        with ThreadPoolExecutor(8, "digest") as hashers:
+            reader = Reader(hashers)
+            if not dry:
+                fill(self.network.slots(), blueprint.tensors, blueprint.merged, reader, self._device)
+            weights = reader.digests()
+            self._adapters = Adapters(self.network.transformer, self._variants)
+            identities: dict[Adapter, str] = {}
+            for name in self._variants:
+                reader = Reader(hashers)
+                if name and not dry:
+                    self._adapters.load(name, reader, weights, self._device)
+                identities[name] = _identity(blueprint, name, placement, weights, reader.digests())
+        self.identities = identities
+
+    def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
+        with ExitStack() as stack:
+            if self._backends:
+                stack.enter_context(sdpa_kernel(self._backends, set_priority=True))
+            if self.compiler:
+                stack.enter_context(self.compiler.guarded())
+            self._adapters.select(request.adapter)
+            return self._step(journal, request, lease)
+
+    def _step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
+        network, inputs, sampling = self.network, request.inputs, request.sampling
+        embodiment, window = self._variants[request.adapter].embodiment, self._variants[request.adapter].window
+        past = window.past_frames(journal, inputs["tokens"])
+        context_frames = window.context_frames(past)
+        canvases = np.concatenate([journal.get("canvases", inputs["canvases"][:0]), inputs["canvases"]])
+
+        with lease.stage("upload"):
+            pixels = self._pixels(canvases[-FRAMES_PER_CALL if past else -1 :], window)
+            state = self._upload(embodiment.normalize_state(inputs["state"], self._sizes.transformer.state_dim)[None])
+            noise = self._noise(window, embodiment.robot.horizon, sampling["seed"])
+            kept = {name: self._upload(journal[name]) for name in _WINDOW_ARRAYS if past and name in journal}
+        with lease.stage("text"):
+            prompts = (network.text.cached(inputs["tokens"]).to(self._device), self._negative)
+            text = torch.stack([prompts[branch] for branch in self._guidance.held])
+        if not past:
+            with lease.stage("image"):
+                kept["image"] = network.image(pixels[:, 0])
+        with lease.stage("vae"):
+            if past:
+                clip = _stretch(pixels, window.chunk_frames)
+                encoded = network.vae.encode(clip, clip.shape[1])
+            elif self._sizes.conditioned:
+                grey = torch.zeros_like(pixels)
+                kept["condition"] = network.vae.encode(torch.cat([pixels, grey], 1), window.clip_frames)
+                encoded = kept["condition"][:, :1]
+            else:
+                encoded = network.vae.encode(pixels, 1)
+            observed = encoded[:, 1:] if past else encoded
+
+        with lease.stage("context"):
+            context = network.transformer.embed_context(text, kept["image"])
+            positions = self._positions[request.adapter]
+            call = Call(network.transformer, positions, self._guidance, lease, context, kept.get("condition"))
+        if past and not lease.filled:
+            with lease.stage("rebuild"):  # the original commits in their original shapes, so the bits are the same
+                call.commit(kept["latents"][:, :1], 0)
+                for start in range(1, past, window.chunk_frames):
+                    call.commit(kept["latents"][:, start : start + window.chunk_frames], start)
+        with lease.stage("commit"):
+            call.commit(observed, past)
+        with lease.stage("denoise"):
+            predicted, normalized = denoise(
+                call.predictor(context_frames, state),
+                self._guidance,
+                noise,
+                sampling["steps"],
+                sampling["guidance_scale"],
+                request.return_video,
+            )
+        del call, context  # the decoder needs their memory
+
+        video = None
+        if request.return_video and 0 in self._guidance.held:
+            with lease.stage("video"):
+                video = self._decode(encoded, predicted)
+        next_journal = {"tokens": inputs["tokens"], "canvases": canvases[1 - FRAMES_PER_CALL :].copy()}
+        with lease.stage("download"):
+            if context_frames < window.max_context:
+                kept["latents"] = torch.cat([kept["latents"], observed], 1) if past else observed
+                for name, tensor in kept.items():
+                    next_journal[name] = journal[name] if past and name != "latents" else _download(tensor)
+            actions = embodiment.absolute_actions(_download(normalized), inputs["state"])
+        return Outcome(next_journal, actions, context_frames, video)
+
+    @contextmanager
+    def baseline(self) -> Iterator[None]:
+        """Eager, and one guidance branch after the other."""
+        guidance = self._guidance
+        self._guidance = guidance if isinstance(guidance, Split) else Sequential()
+        try:
+            with self.compiler.paused() if self.compiler else nullcontext():
+                yield
+        finally:
+            self._guidance = guidance
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array).to(self._device).to(self._dtype)
+
+    def _pixels(self, canvases: np.ndarray, window: Window) -> Tensor:
+        """(T, 3, H, W) uint8 -> (3, T, H, W) in [-1, 1], at the size that the VAE takes."""
+        pixels = (torch.from_numpy(canvases).to(self._device).float() / 255 - 0.5) / 0.5
+        if pixels.shape[2:] != (window.height, window.width):
+            pixels = F.interpolate(pixels, (window.height, window.width), mode="bilinear")
+        return pixels.to(self._dtype).transpose(0, 1)
+
+    def _noise(self, window: Window, horizon: int, seed: int) -> tuple[Tensor, Tensor]:
+        device = torch.device("cpu") if self._cpu_noise else self._device
+
+        def draw(*shape: int) -> Tensor:
+            generator = torch.Generator(device).manual_seed(seed)
+            return torch.randn(shape, generator=generator, device=device, dtype=self._noise_dtype).to(self._device)
+
+        video = draw(self._sizes.vae.channels, window.chunk_frames, *window.latent_size)
+        return video, draw(horizon, self._sizes.transformer.action_dim)
+
+    def _decode(self, encoded: Tensor, predicted: Tensor) -> np.ndarray:
+        """The present frame and the predicted ones. The decoder is causal, so it is given the observed frames first."""
+        clip = self.network.vae.decode(torch.cat([encoded, predicted.to(self._dtype)], 1))
+        frames = clip[:, -1 - 4 * predicted.shape[1] :].permute(1, 2, 3, 0)
+        return ((frames.float() + 1) * 127.5).round().to(torch.uint8).contiguous().cpu().numpy()
+
+
+def _download(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().float().contiguous().numpy()
+
+
+def _stretch(pixels: Tensor, repeats: int) -> Tensor:
+    """Up to four frames as a clip of 4 * repeats + 1. With two repeats, a b c d become a a a b b c c d d."""
+    missing = FRAMES_PER_CALL - pixels.shape[1]
+    order = [max(frame - missing, 0) for frame in range(FRAMES_PER_CALL) for _ in range(repeats)]
+    return torch.stack([pixels[:, frame] for frame in (0, *order)], 1)
+
+
+def _identity(blueprint: Blueprint, name: Adapter, placement: Placement, *weights: dict[str, str]) -> str:
+    """Stored journals carry this digest, so its parts are spelled out: a renamed field must not change it."""
+    embodiment, window = blueprint.variants[name].embodiment, blueprint.variants[name].window
+    robot, layout, transformer = embodiment.robot, embodiment.layout, blueprint.sizes.transformer
+    return digest(
+        weights,
+        "fp8" if placement.fp8 else f"{8 * placement.dtype.itemsize}-bit",
+        (transformer.heads, transformer.eps),
+        (window.calls, window.chunk_frames, window.clip_frames, window.height, window.width, robot.horizon),
+        (layout.crop, layout.boxes, [(camera.key, camera.height, camera.width) for camera in robot.cameras]),
+        [(normalizer.mode, normalizer.statistics) for normalizer in (*embodiment.state, *embodiment.actions)],
+        (embodiment.relative, embodiment.template),
+    )

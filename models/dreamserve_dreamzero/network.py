@@ -1,0 +1,208 @@
+"""The four networks together, and the place in them of each tensor of a checkpoint."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dreamserve_dreamzero.encoders import ImageEncoder, TextEncoder
+from dreamserve_dreamzero.fp8 import Fp8Linear, quantize, use_fp8
+from dreamserve_dreamzero.sizes import Sizes
+from dreamserve_dreamzero.transformer import RobotLayers, Transformer
+from dreamserve_dreamzero.vae import Vae
+
+
+class Network(nn.Module):
+    """Built on the meta device, so that it costs no memory until `allocate`."""
+
+    def __init__(self, sizes: Sizes, dtype: torch.dtype, fp8: bool = False) -> None:
+        super().__init__()
+        self.sizes = sizes
+        with torch.device("meta"):
+            self.transformer = Transformer(sizes)
+            self.text = TextEncoder(sizes.text)
+            self.image = ImageEncoder(sizes.image)
+            self.vae = Vae(sizes.vae)
+        self.to(dtype).eval().requires_grad_(False)
+        if fp8:
+            use_fp8(self.transformer.blocks)
+
+    def allocate(self, device: torch.device, text_device: torch.device) -> None:
+        self.text.to_empty(device=text_device)
+        for part in (self.transformer, self.image, self.vae):
+            part.to_empty(device=device)
+        self.image.place_constants(device)
+        self.vae.place_constants(device)
+
+    def slots(self) -> dict[str, "Slot"]:
+        """By the checkpoint's names, less their `action_head.`."""
+        return {
+            **dict(_transformer_slots(self.transformer)),
+            **dict(robot_slots(self.transformer.robot)),
+            **dict(_renamed("text_encoder.", self.text.umt5, _TEXT_NAMES)),
+            **dict(_image_slots(self.image.clip)),
+            **dict(_renamed("vae.model.", self.vae.wan, _vae_names(self.sizes.vae.wan22))),
+        }
+
+    def unused(self) -> re.Pattern[str]:
+        """The tensors that a checkpoint has and inference does not use."""
+        last = self.sizes.image.layers - 1
+        return re.compile(rf"image_encoder\.model\.(log_scale$|visual\.(head$|post_norm\.|transformer\.{last}\.))")
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+@dataclass(frozen=True)
+class Slot:
+    shape: tuple[int, ...]  # in the checkpoint
+    fill: Callable[[Tensor], object]
+
+
+def _slot(target: Tensor, shape: tuple[int, ...] | None = None) -> Slot:
+    return Slot(shape or tuple(target.shape), lambda tensor: target.copy_(tensor.reshape(target.shape)))
+
+
+def _fp8_slot(weight: Tensor, scale: Tensor) -> Slot:
+    def fill(tensor: Tensor) -> None:
+        for target, part in zip((weight, scale), quantize(tensor.to(weight.device)), strict=True):
+            target.copy_(part)
+
+    return Slot(tuple(weight.shape), fill)
+
+
+def _rename(name: str, rules: dict[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _renamed(prefix: str, module: nn.Module, rules: dict[str, str]) -> Iterator[tuple[str, Slot]]:
+    return ((prefix + _rename(name, rules), _slot(parameter)) for name, parameter in module.named_parameters())
+
+
+_FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "kv_img": ("k_img", "v_img")}
+_TRANSFORMER_NAMES = {r"^image_embedding": "img_emb.proj", r"^head\.": "head.head.", r"^head_mod": "head.mod"}
+
+
+def linear_layers(transformer: Transformer) -> Iterator[tuple[str, list[str]]]:
+    """The path of each linear layer outside the robot's, with the checkpoint's layers that make up its rows."""
+    for path, module in transformer.named_modules():
+        if isinstance(module, nn.Linear | Fp8Linear) and not path.startswith("robot."):
+            parent, dot, leaf = path.rpartition(".")
+            names = [f"{parent}{dot}{part}." for part in _FUSED.get(leaf, (leaf,))]
+            yield path, ["model." + _rename(name, _TRANSFORMER_NAMES)[:-1] for name in names]
+
+
+def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
+    linears = dict(linear_layers(transformer))
+    for path, names in linears.items():
+        layer = transformer.get_submodule(path)
+        weights, biases = (layer.get_parameter(kind).chunk(len(names)) for kind in ("weight", "bias"))
+        for part, name in enumerate(names):
+            yield f"{name}.bias", _slot(biases[part])
+            if isinstance(layer, Fp8Linear):
+                yield f"{name}.weight", _fp8_slot(weights[part], layer.scale.chunk(len(names))[part])
+            elif path == "patch_embedding":  # stored as a convolution
+                yield f"{name}.weight", _slot(weights[0], (len(weights[0]), transformer.sizes.in_channels, 1, 2, 2))
+            else:
+                yield f"{name}.weight", _slot(weights[part])
+    for name, parameter in transformer.named_parameters():
+        if name.rpartition(".")[0] not in linears and not name.startswith("robot."):
+            shape = (1, *parameter.shape) if name.endswith("modulation") else None
+            yield "model." + _rename(name, _TRANSFORMER_NAMES), _slot(parameter, shape)
+
+
+_ROBOT_NAMES = {
+    "state_encoder.0": "state_encoder.layer1",
+    "state_encoder.2": "state_encoder.layer2",
+    "action_embedding": "action_encoder.W1",
+    "action_encoder.0": "action_encoder.W2",
+    "action_encoder.2": "action_encoder.W3",
+    "action_decoder.0": "action_decoder.layer1",
+    "action_decoder.2": "action_decoder.layer2",
+}
+
+
+def robot_slots(layers: RobotLayers) -> Iterator[tuple[str, Slot]]:
+    """Stored as (1, in, out) and (1, out)."""
+    for path, name in _ROBOT_NAMES.items():
+        for kind, target in (
+            ("W", layers.get_parameter(f"{path}.weight").T),
+            ("b", layers.get_parameter(f"{path}.bias")),
+        ):
+            yield f"model.{name}.{kind}", _slot(target, (1, *target.shape))
+
+
+_TEXT_NAMES = {
+    r"^embed_tokens": "token_embedding",
+    r"^final_layer_norm": "norm",
+    r"^block": "blocks",
+    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+    r"layer\.0\.SelfAttention": "attn",
+    r"layer\.0\.layer_norm": "norm1",
+    r"layer\.1\.layer_norm": "norm2",
+    r"layer\.1\.DenseReluDense\.wi_0": "ffn.gate.0",
+    r"layer\.1\.DenseReluDense\.wi_1": "ffn.fc1",
+    r"layer\.1\.DenseReluDense\.wo": "ffn.fc2",
+}
+_IMAGE_NAMES = {
+    r"^embeddings\.class_embedding": "cls_embedding",
+    r"^embeddings\.position_embedding\.weight": "pos_embedding",
+    r"^embeddings\.": "",
+    r"^pre_layrnorm": "pre_norm",
+    r"^encoder\.layers": "transformer",
+    r"layer_norm": "norm",
+    r"self_attn\.out_proj": "attn.proj",
+    r"self_attn\.q_proj": "attn.to_qkv",
+    r"mlp\.fc1": "mlp.0",
+    r"mlp\.fc2": "mlp.2",
+}
+
+
+def _image_slots(clip: nn.Module) -> Iterator[tuple[str, Slot]]:
+    def split_slot(targets: list[nn.Parameter]) -> Slot:
+        shape = (3 * len(targets[0]), *targets[0].shape[1:])
+        return Slot(shape, lambda tensor: [t.copy_(part) for t, part in zip(targets, tensor.chunk(3), strict=True)])
+
+    for name, parameter in clip.named_parameters():
+        stored = "image_encoder.model.visual." + _rename(name, _IMAGE_NAMES)
+        if ".q_proj." in name:
+            yield stored, split_slot([clip.get_parameter(name.replace(".q_", f".{part}_")) for part in "qkv"])
+        elif stored.endswith("_embedding"):
+            yield stored, _slot(parameter, (1,) * (3 - parameter.ndim) + tuple(parameter.shape))
+        elif not re.search(r"\.[kv]_proj\.", name):
+            yield stored, _slot(parameter)
+
+
+def _vae_names(wan22: bool) -> dict[str, str]:
+    names = {
+        r"\.norm1\.": ".residual.0.",
+        r"\.conv1\.": ".residual.2.",
+        r"\.norm2\.": ".residual.3.",
+        r"\.conv2\.": ".residual.6.",
+        r"conv_shortcut": "shortcut",
+        r"^quant_conv": "conv1",
+        r"^post_quant_conv": "conv2",
+        r"conv_in": "conv1",
+        r"norm_out": "head.0",
+        r"conv_out": "head.2",
+        r"mid_block\.resnets\.0": "middle.0",
+        r"mid_block\.attentions\.0": "middle.1",
+        r"mid_block\.resnets\.1": "middle.2",
+    }
+    if wan22:
+        return names | {
+            r"down_blocks\.(\d)\.resnets": r"downsamples.\1.downsamples",
+            r"down_blocks\.(\d)\.downsampler": r"downsamples.\1.downsamples.2",
+            r"up_blocks\.(\d)\.resnets": r"upsamples.\1.upsamples",
+            r"up_blocks\.(\d)\.upsampler": r"upsamples.\1.upsamples.3",
+        }
+    # Wan2.1 numbers the decoder's layers straight through: three residual blocks and an upsampler per level.
+    for level in range(4):
+        for index, layer in enumerate(("resnets.0", "resnets.1", "resnets.2", "upsamplers.0")):
+            names[re.escape(f"up_blocks.{level}.{layer}")] = f"upsamples.{4 * level + index}"
+    return names | {"down_blocks": "downsamples"}

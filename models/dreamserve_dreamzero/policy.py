@@ -1,0 +1,99 @@
+"""DreamZero as the engine sees it."""
+
+import logging
+
+import numpy as np
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.policy import (
+    Adapter,
+    Arrays,
+    BlockNeed,
+    Footprint,
+    ModelOptions,
+    Picture,
+    Placement,
+    Policy,
+    Request,
+    View,
+)
+from dreamserve.robot import Observation
+from dreamserve_dreamzero.adapters import Adapters
+from dreamserve_dreamzero.blueprint import Blueprint, read_blueprint
+from dreamserve_dreamzero.memory import working_bytes
+from dreamserve_dreamzero.model import DreamZero
+from dreamserve_dreamzero.network import Network, parameter_bytes
+from dreamserve_dreamzero.prompts import token_ids
+from dreamserve_dreamzero.schedule import make_recipe
+
+log = logging.getLogger(__name__)
+
+_BRANCHES = 2
+
+
+def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
+    return DreamZeroPolicy(read_blueprint(checkpoint, options), options)
+
+
+class DreamZeroPolicy(Policy):
+    supports = frozenset(
+        {"steps", "tokenizer", "embodiment", "prompt_template", "base", "adapters", "noise", "layers"}
+        | {"fp8", "ranks", "return_video"}
+    )
+
+    def __init__(self, blueprint: Blueprint, options: ModelOptions) -> None:
+        self.blueprint, self._options = blueprint, options
+        self.robots = {name: variant.embodiment.robot for name, variant in blueprint.variants.items()}
+        self.recipe = make_recipe(options.steps)
+        self.assumptions = blueprint.assumptions
+
+    def footprint(self, placement: Placement) -> Footprint:
+        sizes, variants = self.blueprint.sizes, self.blueprint.variants
+        network = Network(sizes, placement.dtype, placement.fp8)
+        window, branches = variants[None].window, _BRANCHES // placement.ranks
+        horizon = max(robot.horizon for robot in self.robots.values())
+        return Footprint(
+            weight_bytes=parameter_bytes(network) + Adapters(network.transformer, variants).added_bytes,
+            working_bytes=working_bytes(sizes, window, horizon, placement.dtype.itemsize),
+            layers=sizes.transformer.layers,
+            block_tokens=window.frame_tokens,
+            width=sizes.transformer.dim,
+            window_blocks=branches * window.max_context,
+            resting_blocks=branches * max(window.max_context - window.chunk_frames, 0),
+            offloadable="the text encoder",
+            offloadable_bytes=parameter_bytes(network.text),
+        )
+
+    def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
+        embodiment = self.blueprint.variants[adapter].embodiment
+        text = embodiment.template.replace("{task}", observation.prompt.lower())
+        return {
+            "tokens": token_ids(text, self.blueprint.tokenize),
+            "canvases": embodiment.layout.paint(observation.frames),
+            "state": embodiment.raw_state(observation),
+        }
+
+    def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
+        window = self.blueprint.variants[request.adapter].window
+        return window.blocks(window.past_frames(journal, request.inputs["tokens"]), _BRANCHES // ranks)
+
+    def load(self, placement: Placement) -> DreamZero:
+        if not self._options.dry and placement.rank == 0:
+            self._log_action_ranges()
+        return DreamZero(self.blueprint, placement, self._options.noise == "cpu", self._options.dry)
+
+    def picture(self, request: Request) -> Picture:
+        embodiment = self.blueprint.variants[request.adapter].embodiment
+        places = zip(embodiment.robot.cameras, embodiment.layout.boxes, strict=True)
+        newest = request.inputs["canvases"][-1].copy()  # a view would keep the older ones alive
+        return Picture(newest.transpose(1, 2, 0), tuple(View(camera.key, *box) for camera, box in places))
+
+    def _log_action_ranges(self) -> None:
+        for adapter, variant in self.blueprint.variants.items():
+            embodiment = variant.embodiment
+            for field, normalizer, relative in zip(
+                embodiment.robot.actions, embodiment.actions, embodiment.relative, strict=True
+            ):
+                low, high = (normalizer.inverse(np.full(field.width, end)).round(4).tolist() for end in (-1.0, 1.0))
+                kind = "added to the state" if relative else "absolute"
+                log.info("%s: %s (%s) spans %s to %s", adapter or embodiment.robot.name, field.name, kind, low, high)

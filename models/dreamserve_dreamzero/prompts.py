@@ -1,0 +1,65 @@
+"""From a robot's instruction to token ids."""
+
+import html
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import ftfy
+import numpy as np
+from tokenizers import Tokenizer
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.errors import StartupError, one_line
+from dreamserve_dreamzero.sizes import TEXT_ROWS
+
+Tokenize = Callable[[str], list[int]]  # at most TEXT_ROWS ids, the end token last
+
+_UMT5 = "google/umt5-xxl"
+_UMT5_REVISION = "66cb9e7e85526fe440a945569e42c72fb6cbc0ad"
+_END = 1
+
+
+def token_ids(text: str, tokenize: Tokenize) -> np.ndarray:
+    cleaned = re.sub(r"\s+", " ", html.unescape(html.unescape(ftfy.fix_text(text)))).strip()
+    return np.array(tokenize(cleaned), np.int64)
+
+
+def find_tokenizer(chosen: str | None, checkpoints: Sequence[Checkpoint]) -> Path:
+    if chosen is None:
+        for checkpoint in checkpoints:
+            for folder in ("tokenizer", _UMT5):  # a Wan folder has the second
+                if path := checkpoint.find(f"{folder}/tokenizer.json"):
+                    return path
+    elif Path(chosen).expanduser().is_file():
+        return Path(chosen).expanduser()
+    name = chosen or _UMT5
+    try:
+        return Checkpoint(name, _UMT5_REVISION if name == _UMT5 else None).path("tokenizer.json")
+    except StartupError as error:
+        raise StartupError(f"no tokenizer: {error}; give --tokenizer a folder with UMT5's tokenizer.json") from error
+
+
+def load_tokenizer(path: Path, vocab: int) -> Tokenize:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"cannot read the tokenizer {path}: {one_line(error)}") from error
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(TEXT_ROWS)
+    if tokenizer.get_vocab_size() > vocab:
+        raise StartupError(f"the tokenizer {path} has {tokenizer.get_vocab_size()} tokens; the model knows {vocab}")
+    if tokenizer.encode("").ids != [_END]:
+        raise StartupError(f"the tokenizer {path} is not UMT5's: it must add the end token, id {_END}, and no other")
+    return lambda text: tokenizer.encode(text).ids
+
+
+def word_hasher(vocab: int) -> Tokenize:
+    """A tokenizer that needs no file, for weights that have learnt no vocabulary."""
+
+    def tokenize(text: str) -> list[int]:
+        words = re.findall(r"\w+|\S", text)[: TEXT_ROWS - 1]
+        return [2 + zlib.crc32(word.encode()) % (vocab - 2) for word in words] + [_END]
+
+    return tokenize

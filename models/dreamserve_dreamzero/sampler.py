@@ -1,0 +1,62 @@
+"""The denoising loop. With a fixed schedule it neither waits for the device nor copies anything to it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dreamserve_dreamzero.guidance import Batched
+from dreamserve_dreamzero.schedule import SOLVER_STEPS, Schedule, adaptive_skip
+from dreamserve_dreamzero.solver import Solver
+
+# (solver step, noisy video, noisy actions, rows of branches) -> the flows of video and actions, (rows, ...)
+Predict = Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]
+
+
+def denoise(
+    predict: Predict,
+    guidance: Batched,
+    noise: tuple[Tensor, Tensor],
+    schedule: Schedule,
+    scale: float,
+    want_video: bool,
+) -> tuple[Tensor, Tensor]:
+    """From noise to (video latents, normalised actions) in float32. The video is right only if it is wanted."""
+    shapes = [part.shape for part in noise]
+    lengths = [math.prod(shape) for shape in shapes]
+    video = slice(lengths[0])
+
+    # Video and actions follow the same schedule, so one solver carries both as one vector.
+    solver = Solver(torch.cat([part.flatten() for part in noise]).float())
+
+    def unpack() -> tuple[Tensor, Tensor]:
+        latents, actions = solver.sample.split(lengths)
+        return latents.view(shapes[0]), actions.view(shapes[1])
+
+    def run(step: int, rows: slice) -> Tensor:
+        return torch.cat([flow.flatten(1) for flow in predict(step, *unpack(), rows)], 1).float()
+
+    def guide(flows: Tensor) -> Tensor:
+        positive, negative = flows
+        positive[video] = negative[video] + scale * (positive[video] - negative[video])  # actions are not guided
+        return positive
+
+    due = set(range(SOLVER_STEPS) if schedule == "adaptive" else schedule)
+    flow = solver.sample  # replaced at step 0, which is always due
+    for step in range(SOLVER_STEPS):
+        if step in due:
+            previous, this_pass = flow, partial(run, step)
+            if step < max(due):
+                flow = guide(guidance.both(this_pass))
+            elif want_video:
+                flow = guide(guidance.apart(this_pass))
+            elif (positive := guidance.positive(this_pass)) is not None:  # only the video needs the negative branch
+                flow = positive
+            if schedule == "adaptive" and 0 < step < max(due):
+                skipped = adaptive_skip(F.cosine_similarity(flow[video], previous[video], dim=0).item())
+                due -= set(range(step + 1, step + 1 + skipped))
+        solver.advance(flow)
+    return unpack()

@@ -1,0 +1,112 @@
+"""Finds a checkpoint's tensors, by name and shape, without reading them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.errors import StartupError, one_line
+
+PREFIX = "action_head."
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+Tensors = dict[str, Stored]  # in the order in which to read them; names are without PREFIX and PEFT's wrappers
+
+
+class ShardsAbsent(StartupError):
+    """There is an index, and none of the shards that it lists."""
+
+
+def checkpoint_tensors(checkpoint: Checkpoint) -> Tensors:
+    tensors: Tensors = {}
+    for stored_name, stored in _sharded(checkpoint, "model").items():
+        name = (
+            stored_name.removeprefix(PREFIX).replace("model.base_model.model.", "model.").replace(".base_layer.", ".")
+        )
+        if name in tensors:
+            raise StartupError(f"{checkpoint.name} has {PREFIX}{name} under two names")
+        tensors[name] = stored
+    return tensors
+
+
+def is_plain_wan(checkpoint: Checkpoint) -> bool:
+    return checkpoint.find("experiment_cfg/conf.yaml") is None
+
+
+def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
+    """A Wan folder's tensors, under the names that they have in DreamZero."""
+    tensors = {f"model.{name}": stored for name, stored in _sharded(checkpoint, "diffusion_pytorch_model").items()}
+    for prefix, file in (
+        ("text_encoder.", "models_t5_umt5-xxl-enc-bf16.pth"),
+        ("image_encoder.model.", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"),
+        ("vae.model.", "Wan2.2_VAE.pth" if wan22 else "Wan2.1_VAE.pth"),
+    ):
+        for name, tensor in _pickled(checkpoint.path(file)).items():
+            if not name.startswith("textual."):  # CLIP's text tower
+                tensors[prefix + name] = Stored(tuple(tensor.shape), tensor.detach)
+    return tensors
+
+
+def _pickled(path: Path) -> Mapping[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # unpickling raises almost anything
+        raise StartupError(f"{path} is damaged, or holds more than tensors: {one_line(error)}") from error
+    if not isinstance(tensors, Mapping) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise StartupError(f"{path} does not hold a map of tensors")
+    return tensors
+
+
+def _sharded(checkpoint: Checkpoint, stem: str) -> Tensors:
+    index = f"{stem}.safetensors.index.json"
+    listed: dict[str, str] = {}
+    if checkpoint.find(index):
+        match checkpoint.json(index):
+            case {"weight_map": dict(listed)} if listed:
+                pass
+            case _:
+                raise StartupError(f"{index} of {checkpoint.name} has no weight_map")
+    headers = {shard: checkpoint.shapes(shard) for shard in sorted(set(listed.values())) or [f"{stem}.safetensors"]}
+    tensors: Tensors = {}
+    for shard, shapes in headers.items():
+        if shapes is None:
+            error = ShardsAbsent if listed and not any(headers.values()) else StartupError
+            raise error(f"{checkpoint.name} has no {shard}")
+        for name, shape in shapes.items():
+            if name in tensors:
+                raise StartupError(f"{checkpoint.name} has {name} in two shards")
+            tensors[name] = Stored(shape, partial(_read, checkpoint, shard, name))
+    if missing := [name for name in listed if name not in tensors]:
+        raise StartupError(f"{listed[missing[0]]} of {checkpoint.name} is missing {missing[0]}, which the index lists")
+    return tensors
+
+
+def _read(checkpoint: Checkpoint, shard: str, name: str) -> Tensor:
+    with checkpoint.open_shard(shard) as tensors:
+        return tensors.get_tensor(name)
+
+
+def check_tensors(
+    source: str, tensors: Tensors, expected: Mapping[str, tuple[int, ...]], unused: re.Pattern[str]
+) -> None:
+    """Stop unless every tensor has its place, and every place its tensor."""
+    problems = [f"{PREFIX}{name} is missing" for name in expected if name not in tensors]
+    for name, stored in tensors.items():
+        if name not in expected and not unused.match(name):
+            problems.append(f"{PREFIX}{name} is unexpected")
+        elif stored.shape != expected.get(name, stored.shape):
+            problems.append(f"{PREFIX}{name} has shape {stored.shape}, expected {expected[name]}")
+    if problems:
+        more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
+        raise StartupError(f"the tensors of {source} do not fit its config: {'; '.join(problems[:4])}{more}")

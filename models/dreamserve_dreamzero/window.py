@@ -1,0 +1,86 @@
+"""The attention window, and where in it a call falls.
+
+A session's journal holds:
+
+    tokens      (n,) int64                   the prompt
+    canvases    (up to 3, 3, H, W) uint8     the newest, since a call may bring only one of the four that it needs
+
+and, unless the last call closed its window:
+
+    image       (257, width) float32         CLIP's features of the window's first canvas
+    condition   (C, frames, h, w) float32    that canvas followed by grey, encoded; absent for Wan2.2
+    latents     (C, frames, h, w) float32    every latent frame committed so far
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dreamserve.policy import Arrays, BlockNeed
+from dreamserve_dreamzero.embodiment import Embodiment
+from dreamserve_dreamzero.settings import Section
+from dreamserve_dreamzero.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Window:
+    calls: int
+    chunk_frames: int  # latent frames that a call predicts, and that the next one commits
+    clip_frames: int  # pixel frames in the condition's clip
+    height: int  # of the picture that the VAE gets
+    width: int
+    stride: int  # pixels per latent
+
+    @property
+    def latent_size(self) -> tuple[int, int]:
+        return self.height // self.stride, self.width // self.stride
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.latent_size[0] // 2 * (self.latent_size[1] // 2)
+
+    @property
+    def max_context(self) -> int:
+        """Committed frames during the last call."""
+        return (self.calls - 1) * self.chunk_frames + 1
+
+    def past_frames(self, journal: Arrays, tokens: np.ndarray) -> int:
+        """Committed frames that this call builds on; 0 starts a new window."""
+        continues = "latents" in journal and np.array_equal(journal["tokens"], tokens)
+        return journal["latents"].shape[1] if continues else 0
+
+    def context_frames(self, past: int) -> int:
+        return past + self.chunk_frames if past else 1
+
+    def blocks(self, past: int, branches: int) -> BlockNeed:
+        context = self.context_frames(past)
+        kept = context if context < self.max_context else 0
+        return BlockNeed(total=context * branches, reused=past * branches, kept=kept * branches)
+
+
+def read_window(head: Section, sizes: Sizes, embodiment: Embodiment) -> Window:
+    head.require(tiled=False, decouple_inference_noise=False)
+    config = head["diffusion_model_cfg"]
+    chunk_frames = head.count("num_frame_per_block")
+    config.require(
+        num_frame_per_block=chunk_frames, num_state_per_block=1, num_action_per_block=embodiment.robot.horizon
+    )
+    height, width = embodiment.layout.size
+    if "target_video_height" in head and "target_video_width" in head:
+        height, width = head.count("target_video_height"), head.count("target_video_width")
+    window = Window(
+        config.count("max_chunk_size"), chunk_frames, head.count("num_frames"), height, width, sizes.vae.stride
+    )
+
+    patch = 2 * window.stride
+    if height % patch or width % patch or window.frame_tokens != config.count("frame_seqlen"):
+        config.fail("frame_seqlen", f"does not match a canvas of {height}x{width} in patches of {patch}")
+    if window.clip_frames % 4 != 1 or window.clip_frames // 4 + 1 < chunk_frames:
+        head.fail("num_frames", f"is {window.clip_frames}; expected 4n + 1, and at least one chunk")
+    for key, normalizers, room in (
+        ("max_state_dim", embodiment.state, sizes.transformer.state_dim),
+        ("max_action_dim", embodiment.actions, sizes.transformer.action_dim),
+    ):
+        if (columns := sum(normalizer.width for normalizer in normalizers)) > room:
+            head.fail(key, f"leaves {room} columns, and the robot has {columns}")
+    return window
