@@ -1,0 +1,239 @@
+"""The server's settings. Each field is both a flag and a key of the YAML file, and both are read by the same parser."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dreamserve.errors import StartupError
+from dreamserve.policy import ModelOptions
+from dreamserve.units import parse_bytes
+
+API_KEY_VARIABLE = "DREAMSERVE_API_KEY"
+
+
+# A parser takes what was typed, and raises ValueError with what it expected.
+
+
+def _text(value: str) -> str:
+    if not value.strip():
+        raise ValueError("a value")
+    return value.strip()
+
+
+def _path(value: str) -> Path:
+    return Path(_text(value)).expanduser()
+
+
+def whole_number(low: int, high: int = 2**31) -> Callable[[str], int]:
+    def parse(value: str) -> int:
+        if not re.fullmatch(r"\d{1,10}(\.0*)?", value.strip(), re.ASCII) or not low <= int(float(value)) <= high:
+            raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < 2**31 else " up"))
+        return int(float(value))
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        if value.strip().lower() not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return value.strip().lower()
+
+    return parse
+
+
+def _switch(value: str) -> bool:
+    return _one_of("true", "false", "on", "off", "yes", "no")(value) in ("true", "on", "yes")
+
+
+def _devices(value: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in value.lower().split(","))
+    two_gpus = len(set(names)) == len(names) == 2 and all(re.fullmatch(r"cuda:\d+", name) for name in names)
+    if not (two_gpus or names == ("cpu", "cpu") or re.fullmatch(r"auto|cpu|cuda(:\d+)?", ",".join(names))):
+        raise ValueError("auto, cpu, cuda, cuda:N, or two GPUs such as cuda:0,cuda:1")
+    return names
+
+
+def _key(value: str) -> str:
+    if not re.fullmatch(r"[!-~]+", value.strip()):
+        raise ValueError("printable ASCII without spaces")
+    return value.strip()
+
+
+def _adapters(values: list[str]) -> dict[str, str]:
+    pairs = [re.fullmatch(r"\s*(\w[\w.-]*)\s*=\s*(\S.*?)\s*", value, re.ASCII) for value in values]
+    adapters = {pair[1]: pair[2] for pair in pairs if pair}
+    if len(adapters) != len(values):
+        raise ValueError("NAME=PATH, with distinct names made of letters, digits, '_', '-' and '.'")
+    return adapters
+
+
+def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, runs_model: bool = False) -> Any:
+    """`runs_model` marks the settings that `plan` and `bench` share with `serve`."""
+    return field(default=default, repr=parse is not _key, metadata={"parse": parse, "help": help, "model": runs_model})
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str | None = _setting(_text, "a checkpoint's folder, its name on the hub, or 'demo'", runs_model=True)
+    tokenizer: str | None = _setting(_text, "a folder or hub name with tokenizer.json", runs_model=True)
+    embodiment: str | None = _setting(_text, "the robot, where the checkpoint has several", runs_model=True)
+    prompt_template: str | None = _setting(
+        _text, "for a new robot: its training sentence, with {task}", runs_model=True
+    )
+    base: str | None = _setting(_text, "the base of an adapter-only checkpoint", runs_model=True)
+    adapter: Mapping[str, str] | None = _setting(_adapters, "NAME=PATH of a fine-tune; repeatable", runs_model=True)
+    steps: str | None = _setting(_text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True)
+    noise: str = _setting(
+        _one_of("device", "cpu"), "device, or cpu: the same on any machine", "device", runs_model=True
+    )
+
+    device: tuple[str, ...] = _setting(_devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",), runs_model=True)
+    dtype: str = _setting(
+        _one_of("auto", "bfloat16", "float32", "fp8"),
+        "bfloat16 (a GPU's default), float32 (a CPU's), or fp8",
+        "auto",
+        runs_model=True,
+    )
+    compile: bool | None = _setting(_switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
+    kv_blocks: int | None = _setting(whole_number(1), "the pool's size (default: what fits)", runs_model=True)
+    max_sessions: int = _setting(whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True)
+    step_timeout: int | None = _setting(whole_number(1), "seconds until a step is hung (default: 20 steps, or 60)")
+    replicas: int | None = _setting(whole_number(1), "run this many copies of the model on Ray")
+
+    host: str = _setting(_text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
+    port: int = _setting(whole_number(0, 65535), "the port, or 0 for any free one (default: 8000)", 8000)
+    reply: str = _setting(_one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map")
+    api_key: str | None = _setting(_key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
+    api_key_file: Path | None = _setting(_path, "a file that holds the key")
+    tls_cert: Path | None = _setting(_path, "a PEM certificate chain, to serve wss:// and https://")
+    tls_key: Path | None = _setting(_path, "the certificate's private key")
+
+    state_dir: Path | None = _setting(_path, "a folder in which named sessions survive a restart")
+    state_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
+    record: Path | None = _setting(_path, "a folder in which to record requests and replies")
+    record_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
+
+    def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise StartupError("TLS needs both --tls-cert and --tls-key")
+        if self.replicas and len(self.device) > 1:
+            raise StartupError("a replica has one GPU, so --replicas cannot be combined with two devices")
+        if self.replicas and ":" in self.device[0]:
+            raise StartupError(
+                "Ray picks each replica's GPU; use --device cuda, and CUDA_VISIBLE_DEVICES to limit them"
+            )
+
+    @property
+    def model_name(self) -> str:
+        return self.model or "demo"
+
+    @property
+    def model_options(self) -> ModelOptions:
+        return ModelOptions(
+            steps=self.steps,
+            tokenizer=self.tokenizer,
+            embodiment=self.embodiment,
+            prompt_template=self.prompt_template,
+            base=self.base,
+            adapters=self.adapter or {},
+            noise="cpu" if self.noise == "cpu" else None,
+        )
+
+
+SETTINGS: Mapping[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
+
+
+def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
+    """Flags override the file. The environment gives the API key where neither does."""
+    stored = _read_file(file) if file else {}
+    if flags.keys() & {"api_key", "api_key_file"}:
+        stored = {name: value for name, value in stored.items() if name not in ("api_key", "api_key_file")}
+    given = {name: _parse(name, value, "--" + name.replace("_", "-")) for name, value in flags.items()}
+    config = Config(**stored | given)
+
+    if config.api_key and config.api_key_file:
+        raise StartupError("api_key and api_key_file are both set; keep one")
+    if config.api_key_file:
+        key = _parse("api_key", _read_text(config.api_key_file), f"the key in {config.api_key_file}")
+        return replace(config, api_key=key)
+    if not config.api_key and API_KEY_VARIABLE in os.environ:
+        return replace(config, api_key=_parse("api_key", os.environ[API_KEY_VARIABLE], API_KEY_VARIABLE))
+    return config
+
+
+def _parse(name: str, value: Any, where: str) -> Any:
+    try:
+        return SETTINGS[name].metadata["parse"](value)
+    except ValueError as expected:
+        came = "is not valid" if name == "api_key" else f"is {value!r}"
+        raise StartupError(f"{where} {came}; expected {expected}") from None
+
+
+def _read_text(file: Path) -> str:
+    try:
+        content = file.read_bytes()
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise StartupError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    """Values stay as typed, so that YAML's own guesses (010 is 8, 1:30 is 90) never apply."""
+    try:
+        root = yaml.compose(_read_text(file), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold the API key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise StartupError(f"{file}, line {line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise StartupError(f"{file} is not YAML text") from None
+    if root is None or _is_null(root):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise StartupError(f"{file} must hold lines of the form 'name: value'")
+
+    values: dict[str, Any] = {}
+    seen = set()
+    for key, node in root.value:
+        where = f"{file}, line {key.start_mark.line + 1}: {key.value}"
+        name = str(key.value).strip().lstrip("-").replace("-", "_").lower()
+        if name not in SETTINGS:
+            nearest = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)[0]
+            raise StartupError(f"{where} is not a setting; the nearest is {nearest}")
+        if name in seen:
+            raise StartupError(f"{where} is set twice")
+        seen.add(name)
+        if not _is_null(node):
+            values[name] = _parse(name, _as_typed(name, node, where), where)
+        elif name in ("api_key", "api_key_file"):
+            raise StartupError(f"{where} is empty; give it a value, or remove the line to serve without a key")
+    return values
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _as_typed(name: str, node: yaml.Node, where: str) -> str | list[str]:
+    """A YAML value as its flag would be typed."""
+
+    def scalar(node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise StartupError(f"{where} holds a list or a map; expected one value (quote text that starts with {{)")
+        return str(node.value)
+
+    if name == "adapter" and isinstance(node, yaml.MappingNode):
+        return [f"{scalar(key)}={scalar(path)}" for key, path in node.value]
+    listed = isinstance(node, yaml.SequenceNode) and name in ("adapter", "steps", "device")
+    items = [scalar(item) for item in node.value] if listed else [scalar(node)]
+    if name == "steps" and listed and items != ["0"] and len(items) == 1:
+        raise StartupError(f"{where} is a list without step 0")
+    return items if name == "adapter" else ",".join(items)

@@ -1,0 +1,90 @@
+"""Who holds which block of the pool. Plain integers: the tensors are in storage.py."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dreamserve.errors import StepError
+from dreamserve.policy import BlockNeed
+
+
+@dataclass
+class _Holding:
+    blocks: list[int]
+    tag: str | None  # of the journal whose history they hold; None while a step writes to them
+    released: bool = False
+
+
+@dataclass(frozen=True)
+class PoolState:
+    total: int
+    free: int
+    evictions: int
+    held: dict[str, list[int]]  # by episode, least recently used first
+
+
+class BlockPool:
+    """Free plus held blocks is the pool, always. The worker leases and settles; any thread may release."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._free = list(reversed(range(total)))
+        self._holdings: OrderedDict[str, _Holding] = OrderedDict()
+        self._evictions = 0
+        self._lock = threading.Lock()
+
+    def lease(self, episode: str, tag: str, need: BlockNeed, waiting: Sequence[str] = ()) -> tuple[list[int], bool]:
+        """All of a step's blocks, and whether the reused ones hold its history. `waiting` is the queue, in order."""
+        with self._lock:
+            holding = self._holdings.setdefault(episode, _Holding([], None))
+            filled = need.reused == 0 or (holding.tag == tag and len(holding.blocks) >= need.reused)
+            self._shrink(episode, need.reused if filled else 0)
+            victims = self._victims(episode, waiting)
+            while len(self._free) + len(holding.blocks) < need.total:
+                if (victim := next(victims, None)) is None:
+                    self._shrink(episode, 0)
+                    raise StepError(f"the KV pool is exhausted: the step needs {need.total} of {self.total} blocks")
+                self._shrink(victim, 0)
+                self._evictions += 1
+            holding.blocks += [self._free.pop() for _ in range(need.total - len(holding.blocks))]
+            holding.tag = None
+            self._holdings[episode] = holding
+            self._holdings.move_to_end(episode)
+            return list(holding.blocks), filled
+
+    def settle(self, episode: str, tag: str, keep: int) -> None:
+        """End a lease, once the device has finished: keep the first blocks under the new journal's tag."""
+        with self._lock:
+            holding = self._holdings[episode]
+            holding.tag = tag
+            self._shrink(episode, 0 if holding.released else keep)
+
+    def release(self, episode: str) -> None:
+        """The blocks are no longer wanted. Leased ones go when their step settles."""
+        with self._lock:
+            if holding := self._holdings.get(episode):
+                holding.released = True
+                if holding.tag is not None:
+                    self._shrink(episode, 0)
+
+    def state(self) -> PoolState:
+        with self._lock:
+            held = {episode: list(holding.blocks) for episode, holding in self._holdings.items()}
+            return PoolState(self.total, len(self._free), self._evictions, held)
+
+    def _victims(self, episode: str, waiting: Sequence[str]) -> Iterator[str]:
+        """Idle sessions, least recently used first; then queued ones, those that will wait longest first."""
+        queued = set(waiting)
+        idle = [other for other in self._holdings if other not in queued]
+        for other in (*idle, *reversed(waiting)):
+            if other != episode and other in self._holdings and self._holdings[other].tag is not None:
+                yield other
+
+    def _shrink(self, episode: str, keep: int) -> None:
+        """The one path by which blocks become free."""
+        if holding := self._holdings.get(episode):
+            self._free += reversed(holding.blocks[keep:])
+            del holding.blocks[keep:]
+            if not holding.blocks:
+                del self._holdings[episode]

@@ -1,0 +1,239 @@
+"""The backend for --replicas: one queue, and for each replica a thread that feeds it and sees it through restarts."""
+
+import copy
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from dreamserve.config import Config
+from dreamserve.engine.backend import Backend, Job, Load
+from dreamserve.engine.blocks import PoolState
+from dreamserve.engine.fleet.actor import Loaded
+from dreamserve.engine.fleet.routing import Seat, Waiting, choose
+from dreamserve.errors import StartupError, StepError, one_line
+from dreamserve.policy import Policy
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 1.0
+_ROUTING_SECONDS = 0.005  # how often a free replica looks again at steps that it has left to others
+_LOAD_ATTEMPTS = 3
+_NO_POOL = PoolState(0, 0, 0, {})
+
+
+class _ReplicaDown(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class _Replica:
+    index: int
+    actor: Any
+    state: str = "loading"  # then ready, restarting, or refused for good
+    reason: str | None = None
+    loaded: Loaded | None = None
+    seat: Seat | None = None  # while it is ready
+    pool: PoolState = _NO_POOL
+    releases: list[str] = field(default_factory=list)
+    failed_loads: int = 0
+    restarts: int = 0
+    past_evictions: int = 0
+
+
+class Fleet(Backend):
+    def __init__(self, config: Config, policy: Policy, actors: Sequence[Any]) -> None:
+        super().__init__()
+        self._policy, self._step_timeout = policy, config.step_timeout
+        self._replicas = [_Replica(index, actor) for index, actor in enumerate(actors)]
+        self._first: Loaded | None = None  # what every replica must agree with
+
+    def start(self) -> None:
+        for replica in self._replicas:
+            threading.Thread(target=self._tend, args=(replica,), name=f"replica-{replica.index}", daemon=True).start()
+
+    def stop(self) -> None:
+        super().stop()
+        ray.shutdown()
+
+    def problem(self) -> str | None:
+        serving = any(replica.seat for replica in self._replicas)
+        return super().problem() or (None if serving else "no replica can serve; they are restarting")
+
+    def release(self, episode: str) -> None:
+        with self._changed:
+            for replica in self._replicas:
+                self._release_on(replica, episode)
+
+    def load(self) -> Load:
+        with self._changed:
+            replicas = [
+                {
+                    "state": replica.state,
+                    "reason": replica.reason,
+                    "pid": replica.loaded and replica.loaded.pid,
+                    "node": replica.loaded and replica.loaded.host,
+                    "busy": bool(replica.seat and replica.seat.busy_since),
+                    "restarts": replica.restarts,
+                    "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
+                }
+                for replica in self._replicas
+            ]
+            pools = [replica.pool for replica in self._replicas]
+            evictions = sum(replica.past_evictions + replica.pool.evictions for replica in self._replicas)
+            block_bytes = self._first.block_bytes if self._first else 0
+            return Load(len(self._queue), len(self._running), block_bytes, pools, evictions, replicas)
+
+    def _release_on(self, replica: _Replica, episode: str) -> None:
+        if replica.seat and episode in replica.seat.residents:
+            replica.seat.residents.discard(episode)
+            replica.releases.append(episode)
+            self._changed.notify_all()
+
+    def _tend(self, replica: _Replica) -> None:
+        try:
+            while not self._stopped and replica.state != "refused":
+                try:
+                    self._admit(replica, self._call(replica, None, "load"))
+                    while replica.seat and replica.loaded and not self._stopped:
+                        self._serve_next(replica, replica.seat, replica.loaded.pace.timeout(self._step_timeout))
+                except _ReplicaDown as down:
+                    self._restart(replica, str(down))
+                except StartupError as error:
+                    replica.failed_loads = _LOAD_ATTEMPTS
+                    self._restart(replica, str(error))
+        except BaseException as error:
+            if not self._stopped:
+                log.exception("the thread of replica %d died", replica.index)
+            self._fail(f"the fleet failed: {one_line(error)}")
+
+    def _call(self, replica: _Replica, timeout: float | None, method: str, *arguments: Any) -> Any:
+        try:
+            result = ray.get(getattr(replica.actor, method).remote(*arguments), timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            raise _ReplicaDown(f"it hung: no answer for {timeout:.0f} s") from None
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, StepError | StartupError):
+                raise error.cause from None
+            raise _ReplicaDown(one_line(error.cause)) from None
+        except ray.exceptions.RayError as error:
+            raise _ReplicaDown(f"its process or its node died ({type(error).__name__})") from None
+        return copy.deepcopy(result)  # out of Ray's object store, which a long-lived journal would pin
+
+    def _admit(self, replica: _Replica, loaded: Loaded) -> None:
+        with self._changed:
+            first = self._first = self._first or loaded
+            differences = [name for name, value in first.settings.items() if loaded.settings.get(name) != value]
+            differences += ["weights or precision"] * (loaded.identities != first.identities)
+            differences += ["robot"] * (loaded.robots != self._policy.robots)
+            replica.loaded, replica.failed_loads = loaded, 0
+            if differences:
+                replica.state, replica.reason = (
+                    "refused",
+                    f"it differs from the fleet in its {' and '.join(differences)}",
+                )
+                log.error("replica %d on %s is refused: %s", replica.index, loaded.host, replica.reason)
+                ray.kill(replica.actor)
+                self._fail_if_hopeless(replica)
+                return
+            log.info("replica %d is ready on %s; %s", replica.index, loaded.host, "; ".join(loaded.plan))
+            replica.state, replica.reason, replica.pool = "ready", None, loaded.pool
+            replica.seat = Seat(loaded.pace.step_seconds, loaded.pace.rebuild_seconds_per_block, time.monotonic())
+            # At the start all must agree, since nothing says which of two that differ is the right one.
+            if not self.ready.done() and all(other.seat for other in self._replicas):
+                self.ready.set_result(first.identities)
+
+    def _restart(self, replica: _Replica, reason: str) -> None:
+        with self._changed:
+            if self._stopped:
+                return
+            was_ready = replica.seat is not None
+            if was_ready or reason != replica.reason:
+                log.warning("replica %d is down: %s", replica.index, reason)
+            replica.restarts += was_ready
+            replica.failed_loads += not was_ready
+            replica.past_evictions += replica.pool.evictions
+            replica.state, replica.reason, replica.seat, replica.pool = "restarting", reason, None, _NO_POOL
+            replica.releases.clear()
+            self._fail_if_hopeless(replica)
+            self._changed.notify_all()
+        if not self._stopped:
+            ray.kill(replica.actor, no_restart=False)
+            time.sleep(min(2**replica.failed_loads, 60))
+
+    def _fail_if_hopeless(self, replica: _Replica) -> None:
+        hopeless = [other.state == "refused" or other.failed_loads >= _LOAD_ATTEMPTS for other in self._replicas]
+        if all(hopeless) or (any(hopeless) and not self.ready.done()):
+            self._fail(f"replica {replica.index} cannot serve: {replica.reason}")
+
+    def _serve_next(self, replica: _Replica, seat: Seat, timeout: float) -> None:
+        job, releases = self._next_job(replica, seat)
+        sent = False
+        try:
+            # Before every step too, so that a request is not blamed for a replica that was dead already.
+            self._update(replica, seat, self._call(replica, timeout, "release", releases))
+            if job:
+                with self._changed:
+                    waiting = [queued.journal.episode for queued in self._queue]
+                sent = True
+                journal, reply, pool = self._call(replica, timeout, "run", job.journal, job.request, waiting)
+                seat.step_seconds += 0.2 * (reply.seconds - seat.step_seconds)
+                self._update(replica, seat, pool, finished=True)
+                job.succeed(journal, reply)
+        except StepError as error:
+            self._update(replica, seat, replica.pool, finished=True)  # the next heartbeat corrects the pool
+            if job:
+                job.fail(str(error))
+        except _ReplicaDown as down:
+            if job:
+                self._requeue(job, str(down), blamed=sent)
+            raise
+
+    def _next_job(self, replica: _Replica, seat: Seat) -> tuple[Job | None, list[str]]:
+        """Returns without a job when there are blocks to release, or it is time for a heartbeat."""
+        deadline = time.monotonic() + _HEARTBEAT_SECONDS
+        with self._changed:
+            job = self._route(replica, seat)
+            while not (job or replica.releases or self._stopped) and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(_ROUTING_SECONDS if self._queue else left)
+                job = self._route(replica, seat)
+            releases, replica.releases = replica.releases, []
+            return job, releases
+
+    def _route(self, replica: _Replica, seat: Seat) -> Job | None:
+        seats = [other.seat for other in self._replicas if other.seat]
+        queue = (
+            Waiting(job.journal.episode, self._policy.blocks(job.journal.arrays, job.request, 1).reused)
+            for job in self._queue
+        )
+        place = choose(seat, seats, queue, time.monotonic())
+        if place is None or not self._take(job := self._queue[place]):
+            return None
+        seat.busy_since = time.monotonic()
+        for other in self._replicas:
+            if other is not replica:
+                self._release_on(other, job.journal.episode)
+        self._changed.notify_all()
+        return job
+
+    def _update(self, replica: _Replica, seat: Seat, pool: PoolState, finished: bool = False) -> None:
+        with self._changed:
+            replica.pool = pool
+            seat.residents = pool.held.keys() - replica.releases
+            if finished:
+                seat.busy_since, seat.idle_since = None, time.monotonic()
+
+    def _requeue(self, job: Job, reason: str, blamed: bool) -> None:
+        with self._changed:
+            job.deaths += blamed
+            if job.deaths >= 2:
+                job.fail(
+                    f"two replicas went down while running this step, so it is not tried again; the last: {reason}"
+                )
+            elif job in self._running:
+                self._running.remove(job)
+                self._queue.insert(0, job)

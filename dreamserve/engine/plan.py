@@ -1,0 +1,145 @@
+"""What fits. `serve` allocates this plan and `plan` prints it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from dreamserve.config import Config
+from dreamserve.engine.machine import Machine
+from dreamserve.engine.storage import block_bytes
+from dreamserve.errors import StartupError
+from dreamserve.policy import Footprint, Placement, Policy
+from dreamserve.units import format_bytes
+
+_CUDA_RUNTIME_BYTES = 3 << 29  # the context, kernels, and the workspaces of cuBLAS and cuDNN
+_CPU_POOL_BYTES = 256 << 20
+_SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's too
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    placement: Placement
+    footprint: Footprint
+    max_sessions: int
+    requested_blocks: int | None
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.placement.fp8 else str(self.placement.dtype).removeprefix("torch.")
+
+    @property
+    def block_bytes(self) -> int:
+        return block_bytes(self.footprint, self.placement)
+
+    @property
+    def host_weight_bytes(self) -> int:
+        return self.footprint.offloadable_bytes if self.placement.offload else 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.footprint.weight_bytes - self.host_weight_bytes
+
+    @property
+    def reserve_bytes(self) -> int:
+        return self.footprint.working_bytes + (0 if self.machine.kind == "cpu" else _CUDA_RUNTIME_BYTES)
+
+    @property
+    def room_bytes(self) -> int:
+        return self.machine.memory_bytes - self.weight_bytes - self.reserve_bytes
+
+    @property
+    def room_blocks(self) -> int:
+        return max(self.room_bytes // self.block_bytes, 0)
+
+    @property
+    def pool_blocks(self) -> int:
+        if self.requested_blocks is not None:
+            return self.requested_blocks
+        window = self.footprint.window_blocks
+        usable = window + (self.max_sessions - 1) * self.footprint.resting_blocks
+        modest = {
+            "gpu": usable,
+            "shared": _SHARED_MEMORY_WINDOWS * window,
+            "cpu": max(window, _CPU_POOL_BYTES // self.block_bytes),
+        }
+        return min(self.room_blocks, usable, modest[self.machine.kind])
+
+    @property
+    def robots(self) -> int:
+        """How many can take turns without a rebuild: one in its largest step, the others at their largest rest."""
+        spare, resting = self.pool_blocks - self.footprint.window_blocks, self.footprint.resting_blocks
+        return 0 if spare < 0 else min(1 + spare // resting if resting else self.max_sessions, self.max_sessions)
+
+    @property
+    def problem(self) -> str | None:
+        window, pool = self.footprint.window_blocks, self.requested_blocks
+        memory = (
+            f"{format_bytes(self.machine.memory_bytes)} on {self.machine.name}, less {format_bytes(self.weight_bytes)} "
+            f"of weights and a reserve of {format_bytes(self.reserve_bytes)}, leaves room for {self.room_blocks} "
+            f"blocks of {format_bytes(self.block_bytes)}"
+        )
+        if pool is not None and pool < window:
+            return f"--kv-blocks {pool} is less than one window; use at least {window}"
+        if self.room_blocks < window:
+            smaller = {"float32": "use --dtype bfloat16, ", "bfloat16": "use --dtype fp8, ", "fp8": ""}[self.precision]
+            return f"{memory}, and one window takes {window}; {smaller}free memory, or use a larger device"
+        if pool is not None and pool > self.room_blocks:
+            return f"{memory}; lower --kv-blocks from {pool} to at most {self.room_blocks}"
+        return None
+
+    def check(self) -> "Plan":
+        if self.problem:
+            raise StartupError(self.problem)
+        return self
+
+    def figures(self) -> dict[str, object]:
+        return {
+            "device": self.machine.name,
+            "devices": len(self.machine.devices),
+            "dtype": self.precision,
+            "memory_bytes": self.machine.memory_bytes,
+            "weight_bytes": self.weight_bytes,
+            "host_weight_bytes": self.host_weight_bytes,
+            "reserve_bytes": self.reserve_bytes,
+            "block_bytes": self.block_bytes,
+            "window_blocks": self.footprint.window_blocks,
+            "pool_blocks": self.pool_blocks,
+            "robots_without_rebuild": self.robots,
+        }
+
+    def describe(self) -> list[str]:
+        each = " on each of two devices" if len(self.machine.devices) == 2 else ""
+        lines = [
+            f"device: {self.machine.name}, with {format_bytes(self.machine.memory_bytes)} to use{each}",
+            f"weights: {format_bytes(self.weight_bytes)} in {self.precision}",
+            f"reserve: {format_bytes(self.reserve_bytes)}",
+            f"block: {self.block_bytes:,} bytes, {self.footprint.window_blocks} to a window",
+            f"pool: {self.pool_blocks} blocks, {format_bytes(self.pool_blocks * self.block_bytes)}",
+            f"robots that fit without rebuilding: {self.robots}",
+        ]
+        if self.placement.offload:
+            kept = f"{self.footprint.offloadable} ({format_bytes(self.host_weight_bytes)})"
+            lines.insert(2, f"host: {kept} stays on the host, to make room")
+        return lines
+
+
+def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
+    """The plan, whether or not it fits: see `Plan.problem`."""
+    on_cpu = machine.kind == "cpu"
+    placement = Placement(
+        device=machine.devices[0],
+        dtype=torch.float32 if config.dtype == "float32" or (config.dtype == "auto" and on_cpu) else torch.bfloat16,
+        fp8=config.dtype == "fp8",
+        compile=not on_cpu if config.compile is None else config.compile,
+        ranks=len(machine.devices),
+    )
+    if placement.fp8 and "fp8" not in policy.supports:
+        raise StartupError(f"{config.model_name} cannot run in fp8")
+    if placement.ranks > 1 and "ranks" not in policy.supports:
+        raise StartupError(f"{config.model_name} cannot run on two devices")
+    plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks)
+    needed = max(plan.footprint.window_blocks, config.kv_blocks or 0)
+    if plan.room_blocks < needed and machine.kind == "gpu" and plan.footprint.offloadable_bytes:
+        return replace(plan, placement=replace(placement, offload=True))
+    return plan

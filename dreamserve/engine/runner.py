@@ -1,0 +1,87 @@
+"""The owner of a device and its pool. It knows journals, never sessions."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from dreamserve.config import Config
+from dreamserve.engine.blocks import BlockPool
+from dreamserve.engine.journal import Journal, Reply
+from dreamserve.engine.machine import use_device
+from dreamserve.engine.partner import Partner
+from dreamserve.engine.plan import Plan
+from dreamserve.engine.stopwatch import Stopwatch
+from dreamserve.engine.storage import Storage
+from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
+from dreamserve.policy import Arrays, Policy, Request
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, policy: Policy, plan: Plan, config: Config) -> None:
+        self.policy, self.plan = policy, plan
+        self.pool = BlockPool(plan.pool_blocks)
+        use_device(plan.placement.device)
+        self.partner = Partner(config, plan) if plan.placement.ranks == 2 else None
+        with torch.inference_mode():
+            self.model = policy.load(plan.placement)
+            self.storage = Storage(plan.footprint, plan.placement, plan.pool_blocks)
+        if self.partner and self.partner.join() != self.model.identities:
+            raise StartupError("the two devices loaded different weights; did the checkpoint change while it was read?")
+
+    def run(self, journal: Journal, request: Request, waiting: Sequence[str] = ()) -> tuple[Journal, Reply]:
+        """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
+        if journal.identity != self.model.identities[request.adapter]:
+            raise StepError("the session's journal was written by other weights")
+        need = self.policy.blocks(journal.arrays, request, self.plan.placement.ranks)
+        blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting)
+        try:
+            arrays, reply = self.execute(journal.arrays, request, blocks, filled)
+        except StepError as error:
+            failure = str(error)
+        except Exception as error:
+            log.exception("a step failed")
+            failure = f"the step failed: {one_line(error)}"
+            if self.partner:  # the two ranks are now out of step
+                raise DeviceLost(self.partner.problem() or failure) from None
+        else:
+            advanced = journal.followed_by(arrays)
+            self.pool.settle(journal.episode, advanced.tag, need.kept)
+            return advanced, reply
+        # Outside the handler, where the traceback no longer holds the step's tensors.
+        self.probe()
+        self.pool.settle(journal.episode, journal.tag, keep=0)
+        raise StepError(failure)
+
+    def execute(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool) -> tuple[Arrays, Reply]:
+        """A step on the given blocks, outside the accounting."""
+        start = time.perf_counter()
+        if self.partner:
+            self.partner.step(arrays, request, blocks, filled)
+        stopwatch = Stopwatch(self.plan.placement.device)
+        with torch.inference_mode():
+            outcome = self.model.step(arrays, request, self.storage.lease(blocks, filled, stopwatch.stage))
+        stages = stopwatch.read()
+        seconds = time.perf_counter() - start
+
+        robot, actions = self.policy.robots[request.adapter], np.asarray(outcome.actions, np.float32)
+        if actions.shape != (expected := (robot.horizon, len(robot.action_columns))):
+            raise StepError(f"the model's actions have shape {actions.shape}, not {expected}; none were sent")
+        if not np.isfinite(actions).all():
+            raise StepError("the model's actions are not finite; none were sent")
+        return outcome.journal, Reply(actions, outcome.context_frames, not filled, seconds, stages, outcome.video)
+
+    def probe(self) -> None:
+        """Wait until the device has finished its work, and raise DeviceLost unless it can do more."""
+        try:
+            self.storage.keys[0][0, 0, 0].item()
+        except Exception as error:
+            raise DeviceLost(f"the device is lost: {one_line(error)}") from None
+
+    def close(self) -> None:
+        if self.partner:
+            self.partner.stop()

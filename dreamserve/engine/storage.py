@@ -1,0 +1,31 @@
+"""The pool's tensors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from dreamserve.policy import Footprint, Lease, Placement
+
+
+def block_bytes(footprint: Footprint, placement: Placement) -> int:
+    return footprint.layers * 2 * footprint.block_tokens * footprint.width * placement.dtype.itemsize
+
+
+class Storage:
+    """One K and one V tensor per layer: a single tensor would be past 32-bit indexing at the released size."""
+
+    def __init__(self, footprint: Footprint, placement: Placement, blocks: int) -> None:
+        shape = (blocks, footprint.block_tokens, footprint.width)
+        # Zeros, so that the memory is really taken now and not when the pool first fills.
+        self.keys, self.values = (
+            [torch.zeros(shape, dtype=placement.dtype, device=placement.device) for _ in range(footprint.layers)]
+            for _ in range(2)
+        )
+
+    def lease(self, blocks: Sequence[int], filled: bool, stage: Callable[[str], AbstractContextManager[None]]) -> Lease:
+        return Lease(self.keys, self.values, blocks, filled, stage)
+
+    def fill(self, blocks: range, value: float) -> None:
+        for tensor in (*self.keys, *self.values):
+            tensor[blocks.start : blocks.stop].fill_(value)

@@ -1,0 +1,89 @@
+"""Warm-up: compiles what will run, and is the self-test on the user's own hardware."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from dreamserve.engine.journal import Reply
+from dreamserve.engine.runner import Runner
+from dreamserve.engine.window import WindowCall, walk_window
+from dreamserve.errors import CompileError, StartupError, StepError
+from dreamserve.policy import Adapter, Arrays
+from dreamserve.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pace:
+    step_seconds: float  # a window's longest call, with its rebuild
+    rebuild_seconds_per_block: float
+
+    def timeout(self, chosen: float | None) -> float:
+        """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video."""
+        return chosen or max(60, 20 * self.step_seconds)
+
+
+def warm_up(runner: Runner) -> Pace:
+    log.info("warming up%s", ", which compiles the model the first time" if runner.plan.placement.compile else "")
+    try:
+        return _self_test(runner)
+    except CompileError as error:
+        log.warning("compilation failed (%s); serving in eager mode, which is slower", error)
+    if runner.partner:
+        runner.partner = runner.partner.restarted_eagerly()
+    return _self_test(runner)
+
+
+def _self_test(runner: Runner) -> Pace:
+    on_gpu = runner.plan.placement.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    try:
+        paces = [_run_window(runner, adapter, on_gpu) for adapter in runner.policy.robots]
+    except StepError as error:
+        raise StartupError(f"the warm-up failed: {error}") from error
+    if on_gpu:
+        check_peak_memory(runner, torch.cuda.max_memory_allocated())
+    return max(paces, key=lambda pace: pace.step_seconds)
+
+
+def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
+    # The highest ids, where an index that overflows would show.
+    blocks = range(runner.pool.total - runner.plan.footprint.window_blocks, runner.pool.total)
+    replies: list[Reply] = []
+
+    def step(call: WindowCall, filled: bool = True) -> Arrays:
+        arrays, reply = runner.execute(call.journal, call.request, blocks[: call.need.total], filled)
+        replies.append(reply)
+        return arrays
+
+    last = walk_window(runner.policy, adapter, runner.plan.placement.ranks, step)[-1]
+    with torch.inference_mode():
+        runner.storage.fill(blocks, float("nan"))  # a rebuild that reads what it has not written cannot pass
+    if with_video and "return_video" in runner.policy.supports:  # the decoder counts towards the peak
+        last = last._replace(request=replace(last.request, return_video=True))
+    step(last, filled=False)
+
+    kept, rebuilt = replies[-2:]
+    if not np.array_equal(kept.actions, rebuilt.actions):
+        difference = np.abs(kept.actions - rebuilt.actions).max()
+        raise StartupError(
+            f"the warm-up failed: a rebuilt session's actions differ from a kept one's by {difference:.2g}, so a "
+            "kernel on this device is not deterministic; try --compile false"
+        )
+    return Pace(rebuilt.seconds, rebuilt.stages.get("rebuild", 0) / max(last.need.reused, 1))
+
+
+def check_peak_memory(runner: Runner, peak_bytes: int) -> None:
+    plan = runner.plan
+    pool_bytes = plan.pool_blocks * plan.block_bytes
+    used = peak_bytes - plan.weight_bytes - pool_bytes
+    excess = f"a step took {format_bytes(used)}, more than the reserve of {format_bytes(plan.reserve_bytes)}"
+    if used > plan.reserve_bytes + plan.room_bytes - pool_bytes:
+        raise StartupError(f"the warm-up failed: {excess}; lower --kv-blocks from {plan.pool_blocks}")
+    if used > plan.reserve_bytes:
+        log.warning("%s, though the memory that the pool leaves unused covers it", excess)

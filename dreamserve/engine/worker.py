@@ -1,0 +1,89 @@
+"""One thread that owns the device, and a second that watches it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from dreamserve.engine.backend import Backend, Job, Load
+from dreamserve.engine.runner import Runner
+from dreamserve.engine.warmup import Pace
+from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
+
+log = logging.getLogger(__name__)
+
+_IDLE_PROBE_SECONDS = 2  # a device that is lost between steps must not leave health at 200
+_WATCH_SECONDS = 0.2
+
+
+class Worker(Backend):
+    def __init__(self, load: Callable[[], tuple[Runner, Pace]], step_timeout: float | None = None) -> None:
+        super().__init__()
+        self._load, self._step_timeout = load, step_timeout
+        self.runner: Runner | None = None
+        self._busy_since: float | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._work, name="worker", daemon=True).start()
+
+    def stop(self) -> None:
+        super().stop()
+        if self.runner:
+            self.runner.close()
+
+    def release(self, episode: str) -> None:
+        if self.runner:
+            self.runner.pool.release(episode)
+
+    def load(self) -> Load:
+        with self._changed:
+            queued, running = len(self._queue), len(self._running)
+        if self.runner is None:
+            return Load(queued, running, 0, [], 0)
+        pool = self.runner.pool.state()
+        return Load(queued, running, self.runner.plan.block_bytes, [pool], pool.evictions)
+
+    def _work(self) -> None:
+        try:
+            runner, pace = self._load()
+            self.runner = runner
+            timeout = pace.timeout(self._step_timeout)
+            threading.Thread(target=self._watch, args=(runner, timeout), name="watchdog", daemon=True).start()
+            self.ready.set_result(runner.model.identities)
+            while not self._stopped:
+                self._serve_next(runner)
+        except (StartupError, DeviceLost) as error:
+            self._fail(str(error))
+        except BaseException as error:
+            log.exception("the worker died")
+            self._fail(f"the worker died: {one_line(error)}")
+
+    def _serve_next(self, runner: Runner) -> None:
+        job, waiting = self._next_job()
+        self._busy_since = time.monotonic()
+        try:
+            if job:
+                job.succeed(*runner.run(job.journal, job.request, waiting))
+            elif not self._stopped:
+                runner.probe()
+        except StepError as error:
+            if job:
+                job.fail(str(error))
+        self._busy_since = None
+
+    def _next_job(self) -> tuple[Job | None, list[str]]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._stopped, _IDLE_PROBE_SECONDS)
+            while self._queue and not self._stopped:
+                if self._take(job := self._queue[0]):
+                    return job, [queued.journal.episode for queued in self._queue]
+        return None, []
+
+    def _watch(self, runner: Runner, timeout: float) -> None:
+        while not self._stopped:
+            since = self._busy_since
+            if since is not None and time.monotonic() - since > timeout:
+                self._fail(f"a step hung: the device has not answered for {timeout:.0f} s (see --step-timeout)")
+            elif runner.partner and (problem := runner.partner.problem()):
+                self._fail(problem)
+            time.sleep(_WATCH_SECONDS)

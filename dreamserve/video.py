@@ -1,0 +1,30 @@
+"""Frames as H.264 in MP4, which browsers play."""
+
+import io
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import BinaryIO
+
+import av
+import numpy as np
+
+
+def encode_mp4(frames: np.ndarray, seconds: float) -> bytes:
+    """(T, H, W, 3) uint8, whose first and last frames are `seconds` apart."""
+    output = io.BytesIO()
+    write_mp4(frames, max(len(frames) - 1, 1) / seconds, output)
+    return output.getvalue()
+
+
+def write_mp4(frames: Iterable[np.ndarray], fps: float, output: BinaryIO) -> None:
+    with av.open(output, "w", format="mp4") as container:
+        stream = container.add_stream(
+            "libx264", Fraction(fps).limit_denominator(1000), {"preset": "veryfast", "crf": "18"}
+        )
+        for index, frame in enumerate(frames):
+            even = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)))  # as 4:2:0 requires
+            if index == 0:
+                stream.height, stream.width = even.shape[:2]
+                stream.pix_fmt = "yuv420p"
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+        container.mux(stream.encode())
