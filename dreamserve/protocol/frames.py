@@ -1,0 +1,150 @@
+"""One camera's frames, from the forms that clients send to (T, H, W, 3) uint8 RGB at the camera's size."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dreamserve.errors import Refusal, one_line
+from dreamserve.protocol import limits
+from dreamserve.protocol.codec import describe
+from dreamserve.protocol.values import plain
+from dreamserve.robot import Camera
+
+Conversions = dict[str, str]  # by kind, so that each is logged once per session
+
+
+def read_frames(key: str, value: Any, camera: Camera, used: int, conversions: Conversions) -> tuple[np.ndarray, int]:
+    """The newest `used` frames, and how many came. All are checked, but only those are converted."""
+    items = value if isinstance(value, list) else [value]
+    if not items:
+        raise Refusal(f"{key!r} is an empty list; expected at least one frame", "value")
+    _check_count(key, len(items))
+    if all(type(item) is bytes for item in items):
+        images = [_open_image(key, item) for item in items]
+        conversions[f"decoded {key}"] = f"{key!r} comes as {images[-1].format} and is decoded"
+        count, newest = (
+            len(images),
+            (_decode_image(key, images.pop(index)) for index in range(-min(used, len(images)), 0)),
+        )
+    else:
+        clips = [_as_clip(key, plain(key, item), camera) for item in items]
+        count = sum(len(clip) for clip in clips)
+        _check_count(key, count)
+        scale = _pixel_scale(key, clips)
+        newest = (_to_uint8(frame, scale) for frame in [frame for clip in clips for frame in clip][-used:])
+    if count > used:
+        conversions["older frames"] = f"{count} frames a camera came; only the newest {used} are used"
+
+    frames = np.empty((min(count, used), camera.height, camera.width, 3), np.uint8)
+    for target, frame in zip(frames, newest, strict=True):
+        if frame.shape != target.shape:
+            conversions[f"resized {key}"] = (
+                f"{key!r} is {frame.shape[0]}x{frame.shape[1]}, and is scaled and padded to "
+                f"{camera.height}x{camera.width} after any letterbox bars are removed"
+            )
+            frame = _fit(frame, camera.height, camera.width)
+        target[:] = frame
+    return frames, count
+
+
+def _check_count(key: str, count: int) -> None:
+    if count > limits.FRAMES:
+        raise Refusal(f"{key!r} has {count:,} frames; expected at most {limits.FRAMES}", "limit")
+
+
+def _check_size(key: str, height: int, width: int) -> None:
+    if max(height, width) > limits.SIDE_PIXELS:
+        raise Refusal(f"{key!r} is {height}x{width}; expected at most {limits.SIDE_PIXELS} pixels a side", "limit")
+
+
+def _open_image(key: str, data: bytes) -> Image.Image:
+    """Reads the header only."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
+    except Image.DecompressionBombError:
+        raise Refusal(f"{key!r} is too large; expected at most {limits.SIDE_PIXELS} pixels a side", "limit") from None
+    except Exception:  # Pillow's parsers raise several kinds
+        raise Refusal(
+            f"{key!r} is {len(data):,} bytes that are no JPEG or PNG; expected those, or an array", "value"
+        ) from None
+    _check_size(key, image.height, image.width)
+    if image.mode.startswith(("I", "F")):
+        raise Refusal(f"{key!r} is a picture of mode {image.mode}, as for depth; expected 8-bit colour", "value")
+    return image
+
+
+def _decode_image(key: str, image: Image.Image) -> np.ndarray:
+    try:
+        return np.asarray(image.convert("RGB"))
+    except Exception as error:
+        raise Refusal(
+            f"{key!r} is a damaged {image.format} ({one_line(error)}); expected a whole one", "value"
+        ) from None
+
+
+def _as_clip(key: str, array: Any, camera: Camera) -> np.ndarray:
+    """A view as (T, H, W, 3), in the dtype that came."""
+    expected = (
+        f"expected uint8 RGB of shape ({camera.height}, {camera.width}, 3), or (T, {camera.height}, {camera.width}, 3)"
+    )
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf":
+        raise Refusal(f"{key!r} holds {describe(array)}; {expected}", "value")
+    if array.ndim == 5 and len(array) > 1:
+        raise Refusal(
+            f"{key!r} is {describe(array)}; {expected}: robots are batched by session_id, not by stacking", "shape"
+        )
+    if not 3 <= array.ndim <= 5 or not {array.shape[-1], array.shape[-3]} & {3, 4}:
+        raise Refusal(f"{key!r} is {describe(array)}; {expected}", "shape")
+    clip = array.reshape(-1, *array.shape[-3:])
+    clip = clip if clip.shape[-1] in (3, 4) else np.moveaxis(clip, 1, -1)
+    _check_count(key, len(clip))
+    _check_size(key, *clip.shape[1:3])
+    return clip[..., :3]
+
+
+def _pixel_scale(key: str, clips: list[np.ndarray]) -> int:
+    """255 for floats in [0, 1], else 1."""
+    if all(clip.dtype == np.uint8 for clip in clips):
+        return 1
+    if len({clip.dtype for clip in clips}) > 1:
+        raise Refusal(f"{key!r} is a list of frames of several dtypes; expected one dtype", "value")
+    with np.errstate(all="ignore"):
+        extremes = np.array([(clip.min(), clip.max()) for clip in clips]).astype(np.float64)
+    if not np.isfinite(extremes).all():
+        raise Refusal(f"{key!r} holds NaN or infinity; expected values from 0 to 255, or from 0 to 1", "value")
+    low, high = extremes.min(), extremes.max()
+    if low < 0 or high > 255:
+        raise Refusal(f"{key!r} holds values from {low:g} to {high:g}; expected 0 to 255, or 0 to 1", "value")
+    return 255 if clips[0].dtype.kind == "f" and high <= 1 else 1
+
+
+def _to_uint8(frame: np.ndarray, scale: int) -> np.ndarray:
+    if frame.dtype.kind == "f":
+        frame = frame.astype(np.float32)
+        np.rint(np.multiply(frame, scale, out=frame), out=frame)
+    return frame.astype(np.uint8, copy=False)
+
+
+def _fit(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scale to fit, keeping the aspect, and pad with black."""
+    if frame.shape[0] * width != frame.shape[1] * height:
+        frame = _without_bars(frame)
+    ratio = min(height / frame.shape[0], width / frame.shape[1])
+    rows, columns = (max(round(side * ratio), 1) for side in frame.shape[:2])
+    scaled = Image.fromarray(np.ascontiguousarray(frame)).resize((columns, rows), Image.Resampling.BILINEAR)
+    top, left = (height - rows) // 2, (width - columns) // 2
+    return np.pad(np.asarray(scaled), ((top, height - rows - top), (left, width - columns - left), (0, 0)))
+
+
+def _without_bars(frame: np.ndarray) -> np.ndarray:
+    """openpi centres a picture between bars of exact zeros, the second one pixel thicker if they cannot be equal."""
+    for axis in (0, 1):
+        lit = np.flatnonzero(frame.any(axis=(1 - axis, 2)))
+        if len(lit):
+            before, after = lit[0], frame.shape[axis] - 1 - lit[-1]
+            if bar := min(before, after):
+                kept = slice(bar, frame.shape[axis] - min(after, bar + 1))
+                return frame[kept] if axis == 0 else frame[:, kept]
+    return frame

@@ -1,0 +1,11 @@
+"""The most that a request may hold. Each is checked before anything is allocated from it."""
+
+MESSAGE_BYTES = 64 << 20
+TRANSPORT_BYTES = 128 << 20  # above the message's, so that a refusal can be explained
+NESTING = 16
+LIST_LENGTH = 4096
+VALUES = 65_536  # in all of a message's lists and maps; an array is a handful, whatever its size
+FRAMES = 64
+SIDE_PIXELS = 4096
+PROMPT_BYTES = 8 << 10
+ID_BYTES = 256

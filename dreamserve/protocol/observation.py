@@ -1,0 +1,99 @@
+"""A request's keys, checked against a robot's contract."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from dreamserve.errors import Refusal
+from dreamserve.protocol import limits
+from dreamserve.protocol.frames import Conversions, read_frames
+from dreamserve.protocol.values import read_numbers, read_text
+from dreamserve.robot import Camera, Observation, Robot, StateField
+
+Message = Mapping[str, Any]
+
+
+def read_observation(message: Message, robot: Robot, conversions: Conversions) -> tuple[Observation, tuple[str, ...]]:
+    """The observation, and the names of the cameras that it came from."""
+    keys = _camera_keys(message, robot)
+    state = {field.key: _read_state(message, field) for field in robot.state}
+    prompt = _read_prompt(message, robot)
+
+    clips, counts = {}, {}
+    for camera, key in keys.items():
+        clips[camera], counts[key] = read_frames(key, message[key], camera, robot.frames, conversions)
+    if len(set(counts.values())) > 1:
+        came = ", ".join(f"{key!r} has {count}" for key, count in counts.items())
+        raise Refusal(f"the cameras have different frame counts: {came}; expected the same for all", "shape")
+    length = len(next(iter(clips.values())))
+    for camera in robot.cameras:
+        if camera not in clips:
+            conversions[f"black {camera.key}"] = f"no camera came for the view {camera.key!r}, which is left black"
+            clips[camera] = np.zeros((length, camera.height, camera.width, 3), np.uint8)
+
+    names = tuple(camera.key if key in camera.aliases else key for camera, key in keys.items())
+    return Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt), names
+
+
+def _first_present(message: Message, *keys: str) -> str | None:
+    return next((key for key in keys if message.get(key) is not None), None)
+
+
+def _missing(message: Message, key: str, expected: str) -> Refusal:
+    came = ", ".join(repr(name[:60]) for name, value in list(message.items())[:12] if value is not None) or "no keys"
+    return Refusal(f"{key!r} is missing; expected {expected}. The request has {came}", "missing")
+
+
+def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
+    """The key that holds each camera that came."""
+    first = robot.cameras[0]
+    renumbered = _first_present(message, first.key, *first.aliases) is None
+    sent_as = {meant: sent for sent, meant in robot.renumbering.items()} if renumbered else {}
+    keys = {}
+    for camera in robot.cameras:
+        if key := _first_present(message, sent_as.get(camera.key, camera.key), *camera.aliases):
+            keys[camera] = key
+        elif not camera.optional:
+            raise _missing(message, camera.key, f"a camera's frames of shape ({camera.height}, {camera.width}, 3)")
+        elif stray := _first_present(message, *(key for key in robot.renumbering if key not in keys.values())):
+            raise _missing(message, camera.key, f"it in place of {stray!r}, which belongs to another numbering")
+    return keys
+
+
+def _read_state(message: Message, field: StateField) -> np.ndarray:
+    key = _first_present(message, field.key, *field.aliases)
+    expected = f"{field.width} number{'s' * (field.width > 1)}"
+    if key is None:
+        raise _missing(message, field.key, expected)
+    numbers = read_numbers(key, message[key])
+    if numbers.size != field.width or (numbers.ndim and numbers.shape[-1] != field.width):
+        stacked = numbers.size > field.width and (numbers.shape[-1] == field.width or field.width == 1)
+        hint = ": robots are batched by session_id, not by stacking" if stacked else ""
+        raise Refusal(f"{key!r} has shape {numbers.shape}; expected one row of {expected}{hint}", "shape")
+
+    with np.errstate(all="ignore"):
+        values = numbers.reshape(-1).astype(np.float64)
+    for column, (value, low, high) in enumerate(zip(values, field.low, field.high, strict=True)):
+        if not np.isfinite(value):
+            raise Refusal(f"{key!r}[{column}] is {value}; expected a finite number", "value")
+        slack = max(high - low, 1)
+        if not low - slack <= value <= high + slack:
+            raise Refusal(
+                f"{key!r}[{column}] is {value:g}; expected a value near the range {low:g} to {high:g} seen in "
+                "training. Are its units the same (radians, not degrees; a gripper in 0 to 1, not 0 to 255)?",
+                "range",
+            )
+    return values.astype(np.float32)
+
+
+def _read_prompt(message: Message, robot: Robot) -> str:
+    for pattern in ("prompt", *robot.prompt_aliases):
+        keys = [key for key, value in message.items() if value is not None and fnmatchcase(key, pattern)]
+        prompts = {read_text(key, message[key], limits.PROMPT_BYTES) for key in keys}
+        if len(prompts) > 1:
+            raise Refusal(f"{keys[0]!r} and the keys like it hold different texts; expected one 'prompt'", "value")
+        if prompts:
+            return prompts.pop()
+    raise _missing(message, "prompt", "the instruction as text, which may be empty")

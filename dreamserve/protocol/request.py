@@ -1,0 +1,150 @@
+"""A binary frame as one of the two requests. Whatever the bytes, the result is a request or a Refusal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dreamserve.errors import Refusal
+from dreamserve.policy import Adapter, Policy
+from dreamserve.protocol import limits
+from dreamserve.protocol.codec import Encoding, describe, encoding_of, unpack
+from dreamserve.protocol.frames import Conversions
+from dreamserve.protocol.observation import Message, read_observation
+from dreamserve.protocol.values import plain, read_text
+from dreamserve.recipe import Recipe, defaults
+from dreamserve.robot import Observation
+
+
+@dataclass(frozen=True)
+class Infer:
+    session_id: str | None
+    adapter: Adapter
+    observation: Observation
+    cameras: tuple[str, ...]
+    conversions: Conversions
+    sampling: Mapping[str, Any]
+    return_video: bool
+    encoding: Encoding
+    names_endpoint: bool
+
+
+@dataclass(frozen=True)
+class Reset:
+    session_ids: list[str] | None  # None: this connection's sessions
+
+
+def read_request(frame: bytes, policy: Policy, path_adapter: Adapter = None) -> Infer | Reset:
+    message = unpack(frame)
+    if not isinstance(message, dict) or encoding_of(message):
+        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
+    endpoint = _optional_text(message, "endpoint")
+    if endpoint == "reset":
+        return Reset(_read_reset_ids(message))
+    if endpoint not in (None, "infer"):
+        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
+
+    session_id = None if message.get("session_id") is None else _read_id("session_id", message["session_id"])
+    adapter = _read_adapter(message, policy, path_adapter)
+    sampling = _read_sampling(message, policy.recipe)
+    return_video = _read_return_video(message, policy)
+    conversions: Conversions = {}
+    observation, cameras = read_observation(message, policy.robots[adapter], conversions)
+    encodings = {
+        encoding_of(item) for value in message.values() for item in (value if type(value) is list else [value])
+    }
+    encoding: Encoding = "msgpack-numpy" if "msgpack-numpy" in encodings else "openpi"
+    return Infer(
+        session_id, adapter, observation, cameras, conversions, sampling, return_video, encoding, endpoint is not None
+    )
+
+
+def unknown_adapter(name: str, policy: Policy) -> Refusal:
+    known = ", ".join(repr(adapter) for adapter in policy.robots if adapter)
+    expected = f"one of {known}, or none for the base model" if known else "none, as this server has no adapters"
+    return Refusal(f"'adapter' is {name[:80]!r}; expected {expected}", "adapter")
+
+
+def _optional_text(message: Message, key: str) -> str | None:
+    return None if message.get(key) is None else read_text(key, message[key], limits.ID_BYTES)
+
+
+def _read_id(key: str, value: Any) -> str:
+    session_id = read_text(key, value, limits.ID_BYTES, integers=True)
+    if not session_id:
+        raise Refusal(f"{key!r} is empty; expected some text, or no such key for a session of this connection", "value")
+    return session_id
+
+
+def _read_reset_ids(message: Message) -> list[str] | None:
+    given = {key: message[key] for key in ("session_id", "session_ids") if message.get(key) is not None}
+    ids = []
+    for key, value in given.items():
+        if encoding_of(value) and value.get("shape") == [0]:
+            continue
+        items = plain(key, value)
+        if isinstance(items, np.ndarray):
+            if items.size > limits.LIST_LENGTH:
+                raise Refusal(f"{key!r} has {items.size:,} ids; expected at most {limits.LIST_LENGTH:,}", "limit")
+            flat = items.reshape(-1)
+            items = [flat[index : index + 1] for index in range(len(flat))]
+        ids += [_read_id(key, item) for item in (items if isinstance(items, list) else [items])]
+    return ids if given else None
+
+
+def _read_adapter(message: Message, policy: Policy, path_adapter: Adapter) -> Adapter:
+    adapter = _optional_text(message, "adapter")
+    if adapter is None:
+        return path_adapter
+    if adapter not in policy.robots:
+        raise unknown_adapter(adapter, policy)
+    if path_adapter not in (None, adapter):
+        raise Refusal(
+            f"'adapter' is {adapter!r}; expected {path_adapter!r}, which this connection's path names", "adapter"
+        )
+    return adapter
+
+
+def _setting(key: str, value: Any) -> Any:
+    """A small value as plain Python, for a recipe's parser. Anything else stays as it is, and fails there."""
+    value = plain(key, value)
+    if isinstance(value, np.ndarray) and value.size <= limits.LIST_LENGTH and value.dtype.kind in "biuf":
+        return value.tolist()
+    if isinstance(value, list):
+        return [_setting(key, item) for item in value] if len(value) <= 64 else value
+    is_text = type(value) is bytes or (isinstance(value, np.ndarray) and value.dtype.kind in "SU")
+    return read_text(key, value, limits.ID_BYTES) if is_text else value
+
+
+def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
+    asked = {} if message.get("sampling_params") is None else message["sampling_params"]
+    if not isinstance(asked, dict) or encoding_of(asked):
+        raise Refusal(f"'sampling_params' is {describe(asked)}; expected a map", "sampling")
+    if message.get("seed") is not None:
+        if asked.get("seed") is not None:
+            raise Refusal("'seed' comes both on its own and in 'sampling_params'; expected it once", "sampling")
+        asked = asked | {"seed": message["seed"]}
+
+    sampling = defaults(recipe)
+    for name, value in asked.items():
+        if name not in recipe:
+            raise Refusal(
+                f"the sampling parameter {name[:80]!r} is unknown; expected any of {list(recipe)}", "sampling"
+            )
+        if value is not None:
+            try:
+                sampling[name] = recipe[name].parse(_setting(name, value))
+            except ValueError:
+                came = describe(plain(name, value))
+                raise Refusal(f"{name!r} is {came}; expected {recipe[name].expected}", "sampling") from None
+    return sampling
+
+
+def _read_return_video(message: Message, policy: Policy) -> bool:
+    wanted = _setting("return_video", message.get("return_video"))
+    if not (wanted is None or (isinstance(wanted, int) and wanted in (0, 1))):
+        raise Refusal(f"'return_video' is {describe(message['return_video'])}; expected true or false", "value")
+    if wanted and "return_video" not in policy.supports:
+        raise Refusal("'return_video' is true; expected false, as this model predicts no video", "value")
+    return bool(wanted)

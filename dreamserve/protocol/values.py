@@ -1,0 +1,65 @@
+"""Text and numbers, in the forms that clients send them."""
+
+from typing import Any
+
+import numpy as np
+
+from dreamserve.errors import Refusal
+from dreamserve.protocol import limits
+from dreamserve.protocol.codec import as_array, describe, encoding_of
+
+
+def plain(key: str, value: Any) -> Any:
+    """A packed array or scalar as an array; anything else as it is."""
+    return as_array(key, value) if encoding_of(value) else value
+
+
+def read_text(key: str, value: Any, limit: int, integers: bool = False) -> str:
+    came = value = plain(key, value)
+    if isinstance(value, list) and len(value) == 1:
+        value = plain(key, value[0])
+    too_long = Refusal(f"{key!r} is too long; expected at most {limit:,} bytes of text", "limit")
+    try:
+        if isinstance(value, np.ndarray) and value.size == 1:
+            if value.dtype.kind == "U":  # numpy itself would accept code points that are not Unicode
+                if value.nbytes > 16 * limit:
+                    raise too_long
+                utf32 = value.astype(value.dtype.newbyteorder("<")).tobytes()
+                value = utf32.decode("utf-32-le").rstrip("\0").encode()
+            else:
+                value = value.item()
+        if integers and type(value) is int:
+            return str(value)
+        if type(value) is bytes:
+            if len(value) > limit:
+                raise too_long
+            return value.decode()
+    except UnicodeError:
+        raise Refusal(f"{key!r} is {describe(came)}, which is not valid text; expected UTF-8", "value") from None
+    raise Refusal(f"{key!r} is {describe(came)}; expected text", "value")
+
+
+def read_numbers(key: str, value: Any) -> np.ndarray:
+    """An array, a number, or lists of either, as an array in the dtype that it came in."""
+    count = 0
+
+    def gather(item: Any) -> Any:
+        nonlocal count
+        item = plain(key, item)
+        if isinstance(item, list):
+            return [gather(inner) for inner in item]
+        if not (type(item) in (bool, int, float) or (isinstance(item, np.ndarray) and item.dtype.kind in "biuf")):
+            raise Refusal(f"{key!r} holds {describe(item)}; expected numbers", "value")
+        count += np.size(item)
+        if count > limits.VALUES and isinstance(value, list):  # stacking would copy them, and may widen them
+            raise Refusal(f"{key!r} is a list of more than {limits.VALUES:,} numbers; expected one row", "shape")
+        return item
+
+    gathered = gather(value)
+    try:
+        numbers = np.asarray(gathered)
+    except ValueError:
+        raise Refusal(f"{key!r} has rows of different lengths; expected one row of numbers", "shape") from None
+    if numbers.size == 0:
+        raise Refusal(f"{key!r} is an empty list; expected at least one value", "value")
+    return numbers
