@@ -1,0 +1,103 @@
+"""Times robots through the socket. The clients are threads of this process, so their own work counts too."""
+
+import json
+import threading
+import time
+import urllib.request
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from websockets.sync.client import connect
+
+from dreamserve.bench.spread import spread
+from dreamserve.errors import StartupError
+from dreamserve.protocol.codec import pack, unpack
+from dreamserve.robot import Robot, sample_observation
+
+_PAGE_SECONDS = 0.5  # how often the live page asks
+
+
+class Sample(NamedTuple):
+    round_trip_ms: float
+    infer_ms: float
+    rebuilt: bool
+
+
+def request_frame(robot: Robot, session_id: str) -> bytes:
+    observation = sample_observation(robot)
+    frames = {camera.key: clip for camera, clip in zip(robot.cameras, observation.frames, strict=True)}
+    return pack({**frames, **observation.state, "prompt": observation.prompt, "session_id": session_id})
+
+
+def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
+    session_id, samples = f"bench-{uuid.uuid4()}", []
+    frame = request_frame(robot, session_id)
+    with connect(url, compression=None, max_size=None, ping_interval=None, proxy=None) as socket:
+        socket.recv()
+        for _ in range(steps):
+            start = time.perf_counter()
+            socket.send(frame)
+            answer = socket.recv()
+            milliseconds = 1000 * (time.perf_counter() - start)
+            if isinstance(answer, str):
+                raise StartupError(f"a step failed during the benchmark: {answer}")
+            reply = unpack(answer)
+            samples.append(
+                Sample(milliseconds, reply["server_timing"]["infer_ms"], reply["session"]["history"] == b"rebuilt")
+            )
+        socket.send(pack({"endpoint": "reset"}))
+        socket.recv()
+    return samples
+
+
+def time_one_robot(url: str, robot: Robot, steps: int) -> dict[str, Any]:
+    samples = run_robot(url, robot, steps)
+    return {
+        "added_ms": spread(sample.round_trip_ms - sample.infer_ms for sample in samples),
+        "infer_ms": spread(sample.infer_ms for sample in samples),
+    }
+
+
+def time_many_robots(url: str, robot: Robot, robots: int, steps: int, rounds: int) -> dict[str, Any]:
+    """Each robot asks again as soon as it is answered."""
+    rates, samples = [], []
+    with ThreadPoolExecutor(robots) as threads:
+        for _ in range(rounds):
+            start = time.perf_counter()
+            for run in threads.map(lambda _: run_robot(url, robot, steps), range(robots)):
+                samples += run
+            rates.append(robots * steps / (time.perf_counter() - start))
+    return {
+        "robots": robots,
+        "steps_per_second": spread(rates),
+        "round_trip_ms": spread(sample.round_trip_ms for sample in samples),
+        "found_their_blocks": 1 - sum(sample.rebuilt for sample in samples) / len(samples),
+    }
+
+
+@contextmanager
+def open_page(url: str) -> Iterator[None]:
+    """Makes the requests of a live page that has a session selected."""
+    closed, opener = threading.Event(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(path: str) -> bytes:
+        with opener.open(f"{url.replace('ws', 'http', 1)}/ui/data/{path}") as response:
+            return response.read()
+
+    def watch() -> None:
+        key = ""
+        while not closed.wait(_PAGE_SECONDS):
+            for session in json.loads(get(f"overview?selected={key}"))["sessions"][-1:]:
+                key = session["key"]
+                get(f"sessions/{key}/canvas")
+
+    with ThreadPoolExecutor(1) as thread:
+        watching = thread.submit(watch)
+        try:
+            yield
+        finally:
+            closed.set()
+        watching.result()

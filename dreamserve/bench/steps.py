@@ -1,0 +1,65 @@
+"""Times the model's steps, without the server."""
+
+import resource
+import time
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import torch
+
+from dreamserve.bench.spread import spread
+from dreamserve.engine.journal import Reply
+from dreamserve.engine.runner import Runner
+from dreamserve.engine.window import WindowCall, walk_window
+from dreamserve.policy import Arrays
+
+
+def run_window(runner: Runner, filled: bool = True) -> list[Reply]:
+    replies = []
+
+    def step(call: WindowCall) -> Arrays:
+        arrays, reply = runner.execute(call.journal, call.request, range(call.need.total), filled)
+        replies.append(reply)
+        return arrays
+
+    walk_window(runner.policy, None, runner.plan.placement.ranks, step)
+    return replies
+
+
+def time_windows(runner: Runner, windows: int, filled: bool = True) -> dict[str, Any]:
+    runs = [run_window(runner, filled) for _ in range(windows)]
+    calls = [
+        {
+            "seconds": spread(reply.seconds for reply in replies),
+            "stages": {stage: median(reply.stages[stage] for reply in replies) for stage in replies[0].stages},
+        }
+        for replies in zip(*runs, strict=True)
+    ]
+    return {"seconds_per_chunk": spread(mean(reply.seconds for reply in run) for run in runs), "calls": calls}
+
+
+def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    """This device's rate on a large product, after as long under load as it takes a GPU to settle its clock."""
+    size, repeats = (8192, 50) if device.type == "cuda" else (2048, 1)
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    rates = []
+    for _ in range(9):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            product = a @ b.T
+        product[0, 0].item()
+        rates.append(2 * size**3 * repeats / (time.perf_counter() - start) / 1e12)
+    return median(rates)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def write_trace(runner: Runner, path: Path) -> None:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run_window(runner)
+    profile.export_chrome_trace(str(path))

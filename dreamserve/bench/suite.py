@@ -1,0 +1,140 @@
+"""The benchmark's measurements, in order."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+from dreamserve.bench.robots import open_page, request_frame, time_many_robots, time_one_robot
+from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_windows, write_trace
+from dreamserve.config import Config
+from dreamserve.engine.backend import Backend
+from dreamserve.engine.dry_run import count_window
+from dreamserve.engine.machine import inspect_machine
+from dreamserve.engine.plan import make_plan
+from dreamserve.engine.runner import Runner
+from dreamserve.engine.start import make_backend
+from dreamserve.engine.warmup import Pace, warm_up
+from dreamserve.engine.worker import Worker
+from dreamserve.errors import StartupError, one_line
+from dreamserve.families import open_policy
+from dreamserve.policy import Policy
+from dreamserve.server.lifecycle import Server
+from dreamserve.server.listener import listen
+from dreamserve.server.service import VERSION, Service
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 3
+
+
+def run_suite(config: Config, layers: int | None, windows: int, robots: int, trace: Path | None) -> dict[str, Any]:
+    # Of the config, only what concerns the model applies: the benchmark's servers are private and store nothing.
+    config = replace(config, host="127.0.0.1", port=0, reply="map", api_key=None, tls_cert=None, tls_key=None)
+    config = replace(config, state_dir=None, record=None)
+    options = replace(config.model_options, layers=layers)
+    if config.replicas and (layers or trace or not robots):
+        raise StartupError(
+            "--replicas times only robots through the socket; leave out --layers, --trace and --robots 0"
+        )
+    if layers and len(config.device) > 1:
+        raise StartupError("--layers cannot be combined with two devices")
+    policy = open_policy(config.model_name, options)
+    figures: dict[str, Any] = {
+        "version": VERSION,
+        "torch": torch.__version__,
+        "model": config.model_name,
+        "layers": layers,
+    }
+    if config.replicas:
+        return figures | {"fleets": _time_fleets(config, policy, windows, robots)}
+
+    # The pool is only as large as these robots can use.
+    plan = make_plan(policy, replace(config, max_sessions=max(robots, 1)), inspect_machine(config.device)).check()
+    start = time.perf_counter()
+    runner = Runner(policy, plan, config)
+    loaded = time.perf_counter()
+    try:
+        pace = warm_up(runner)
+        figures |= {"plan": plan.figures(), "compile": plan.placement.compile, "threads": torch.get_num_threads()}
+        figures |= {"load_seconds": loaded - start, "warm_up_seconds": time.perf_counter() - loaded}
+        figures |= _time_steps(runner, windows)
+        try:
+            calls = count_window(open_policy(config.model_name, replace(options, dry=True)), plan.placement)
+            figures["tflop_per_call"] = mean(call.tflop for call in calls)
+        except Exception as error:  # a family need not run on the meta device
+            log.warning("the work of a call could not be counted: %s", one_line(error))
+        if trace:
+            write_trace(runner, trace)
+        if robots:
+            steps = windows * len(figures["kept"]["calls"])
+            figures["socket"] = _time_socket(config, runner, pace, robots, steps)
+    finally:
+        runner.close()
+    return figures
+
+
+def _time_steps(runner: Runner, windows: int) -> dict[str, Any]:
+    placement = runner.plan.placement
+    log.info("timing %d windows, then the same with a rebuild on every call, then the baseline", windows)
+    figures: dict[str, Any] = {
+        "kept": time_windows(runner, windows),
+        "rebuilt": time_windows(runner, windows, filled=False),
+    }
+    figures["peak_memory_bytes"] = peak_memory_bytes(placement.device)
+    if placement.ranks == 1:
+        with runner.model.baseline():
+            figures["baseline"] = time_windows(runner, windows)
+    return figures | {"matmul_tflops": matmul_tflops(placement.device, placement.dtype)}
+
+
+class _Borrower(Worker):
+    """A worker that leaves its runner open for the next one."""
+
+    def stop(self) -> None:
+        Backend.stop(self)
+
+
+def _time_socket(config: Config, runner: Runner, pace: Pace, robots: int, steps: int) -> dict[str, Any]:
+    policy, robot = runner.policy, runner.policy.robots[None]
+    log.info("timing robots through the socket")
+    figures: dict[str, Any] = {"request_bytes": len(request_frame(robot, "bench"))}
+    with serving(config, policy, _Borrower(lambda: (runner, pace))) as url:
+        figures["plain"] = time_one_robot(url, robot, steps)
+        with open_page(url):
+            figures["page_open"] = time_one_robot(url, robot, steps)
+        figures["many"] = time_many_robots(url, robot, robots, max(steps // _ROUNDS, 4), _ROUNDS)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(replace(config, record=Path(folder)), policy, _Borrower(lambda: (runner, pace))) as url,
+    ):
+        figures["recording"] = time_one_robot(url, robot, steps)
+    return figures
+
+
+def _time_fleets(config: Config, policy: Policy, windows: int, robots: int) -> list[dict[str, Any]]:
+    fleets = []
+    for replicas in sorted({1, config.replicas or 1}):
+        sized = replace(config, replicas=replicas)
+        with serving(sized, policy, make_backend(sized, policy)) as url:
+            fleets.append({"replicas": replicas} | time_many_robots(url, policy.robots[None], robots, 4 * windows, 5))
+    return fleets
+
+
+@contextmanager
+def serving(config: Config, policy: Policy, backend: Backend) -> Iterator[str]:
+    """A server that is ready, as its URL."""
+    server = Server(Service(config, policy, backend), listen(config))
+    with server.in_background():
+        while backend.problem():
+            if backend.failed.done():
+                raise StartupError(backend.failed.result())
+            time.sleep(0.05)
+        yield server.url

@@ -1,0 +1,107 @@
+"""What each command does. Each returns its exit status, or raises StartupError."""
+
+import json
+import logging
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dreamserve.config import Config
+from dreamserve.errors import StartupError, one_line
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config) -> int:
+    from dreamserve.server.listener import listen
+
+    listener = listen(config)
+
+    from dreamserve.engine.start import make_backend
+    from dreamserve.families import open_policy
+    from dreamserve.server.lifecycle import Server
+    from dreamserve.server.service import Service
+
+    policy = open_policy(config.model_name, config.model_options)
+    service = Service(config, policy, make_backend(config, policy))
+    if not policy.trained:
+        log.warning(
+            "%s is UNTRAINED: it ignores the task and holds the pose. Name a checkpoint to do more.", config.model_name
+        )
+    if failure := Server(service, listener).serve_until_stopped():
+        raise StartupError(failure)
+    log.info("stopped")
+    return 0
+
+
+def plan(config: Config, memory: int | None, as_json: bool) -> int:
+    from dreamserve.engine.dry_run import count_window
+    from dreamserve.engine.machine import imagined_gpus, inspect_machine
+    from dreamserve.engine.plan import make_plan
+    from dreamserve.families import open_policy
+
+    if config.model is None:
+        raise StartupError("name the model to plan for, as MODEL or in --config")
+    policy = open_policy(config.model, replace(config.model_options, dry=True))
+    machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
+    planned = make_plan(policy, config, machine)
+    if as_json:
+        try:
+            tflop = statistics.mean(call.tflop for call in count_window(policy, planned.placement))
+        except Exception as error:  # a family need not run on the meta device
+            log.warning("the work of a call could not be counted: %s", one_line(error))
+            tflop = None
+        extras = {"tflop_per_call": tflop, "assumptions": list(policy.assumptions), "problem": planned.problem}
+        print(json.dumps(planned.figures() | extras, indent=2))
+    else:
+        print(*policy.assumptions, *planned.describe(), sep="\n")
+    planned.check()
+    return 0
+
+
+def bench(config: Config, json_file: Path | None, **options: Any) -> int:
+    for file in (json_file, options["trace"]):
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise StartupError(f"cannot write {file}: it is a folder, or its folder does not exist")
+
+    from dreamserve.bench.report import format_report
+    from dreamserve.bench.suite import run_suite
+
+    figures = run_suite(replace(config, model=config.model or "random-14b"), **options)
+    print(format_report(figures))
+    if json_file:
+        json_file.write_text(json.dumps(figures, indent=2) + "\n")
+    return 0
+
+
+def replay(recording: Path, url: str | None, api_key: str | None, tolerance: float, video: Path | None) -> int:
+    from dreamserve.recording.export import export_video
+    from dreamserve.recording.format import open_recording
+    from dreamserve.recording.replay import replay as replay_episode
+
+    if not (url or video):
+        raise StartupError("give a server's URL to compare with, or --video")
+    episodes = open_recording(recording)
+    if video:
+        if len(episodes) > 1:
+            raise StartupError(f"{recording} holds {len(episodes)} episodes; give --video one of its files")
+        export_video(episodes[0], video)
+        print(f"wrote {video}")
+    if url is None:
+        return 0
+
+    differences = []
+    for episode in episodes:
+        comparison = replay_episode(episode, url, api_key)
+        differences += comparison.differences
+        worst = max(comparison.differences, default=None)
+        verdict = "skip" if worst is None else "ok  " if worst <= tolerance else "FAIL"
+        steps = " ".join(f"{difference:.2g}" for difference in comparison.differences)
+        print(f"{verdict} {episode.files[0].name} {episode.header['session_id']!r}: {steps}")
+        if comparison.left_out:
+            print(f"     {comparison.left_out}")
+    if not differences:
+        raise StartupError("no step could be compared")
+    print(f"steps: {len(differences)}; largest difference: {max(differences):.2g}; tolerance: {tolerance:g}")
+    return 0 if max(differences) <= tolerance else 1

@@ -1,0 +1,1 @@
+"""Recordings of sessions: writing them, reading them, and sending them to a server again."""

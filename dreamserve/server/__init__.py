@@ -1,0 +1,1 @@
+"""The robot socket and the HTTP routes."""

@@ -1,0 +1,63 @@
+"""The public routes. Every handler is a coroutine, because the sessions belong to the event loop."""
+
+from typing import Annotated
+
+from fastapi import FastAPI, HTTPException, Query, WebSocket
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from dreamserve.server.access import Access
+from dreamserve.server.connection import serve_robot
+from dreamserve.server.page import page_routes
+from dreamserve.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # Without redirects, since DELETE /v1/sessions/ with an empty id must not become another request.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Access, api_key=service.config.api_key)
+    prefers_array = service.config.reply == "array"
+
+    @app.websocket("/")
+    async def robot(socket: WebSocket) -> None:
+        await serve_robot(socket, service, None, prefers_array)
+
+    @app.websocket("/v1/realtime/robot/openpi")
+    async def vllm_omni_robot(socket: WebSocket) -> None:
+        await serve_robot(socket, service, None, prefers_array=True)
+
+    @app.websocket("/adapters/{name}")
+    async def adapter_robot(socket: WebSocket, name: str) -> None:
+        await serve_robot(socket, service, name, prefers_array)
+
+    @app.get("/healthz")
+    @app.get("/health")
+    async def health() -> Response:
+        problem = service.problem()
+        return PlainTextResponse(f"{problem or 'OK'}\n", 503 if problem else 200)
+
+    @app.get("/v1/status")
+    async def status() -> Response:
+        return JSONResponse(service.status())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/sessions")
+    async def list_sessions() -> Response:
+        sessions = service.sessions.table.sessions
+        return JSONResponse({"sessions": [service.describe_session(*item) for item in reversed(sessions.items())]})
+
+    @app.delete("/v1/sessions")
+    async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:
+        return JSONResponse({"ended": await service.sessions.end_idle(idle_seconds)})
+
+    @app.delete("/v1/sessions/{session_id:path}")
+    async def end_session(session_id: str) -> Response:
+        if not await service.sessions.end(session_id):
+            raise HTTPException(404, "there is no session with that id")
+        return JSONResponse({"ended": [session_id]})
+
+    app.include_router(page_routes(service))
+    return app

@@ -1,0 +1,158 @@
+"""One robot's socket: the handshake, then one reply for each request."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from starlette.responses import PlainTextResponse
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from dreamserve.engine.sessions import Call, Dropped
+from dreamserve.engine.table import Client, Glimpse
+from dreamserve.errors import Refusal, StepError, one_line
+from dreamserve.policy import Adapter, Policy, Request
+from dreamserve.protocol.codec import pack
+from dreamserve.protocol.reply import RESET_DONE, handshake, pack_reply
+from dreamserve.protocol.request import Infer, Reset, read_request, unknown_adapter
+from dreamserve.server.service import Service
+from dreamserve.server.transport import PEER
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+_BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
+
+
+async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
+    if adapter is not None and adapter not in service.policy.robots:
+        await _deny(socket, 404, str(unknown_adapter(adapter, service.policy)))
+    elif service.connections >= MAX_CONNECTIONS:
+        await _deny(socket, 503, f"the server has {MAX_CONNECTIONS} connections, which is its bound")
+    else:
+        service.connections += 1
+        try:
+            await Connection(socket, service, adapter, prefers_array).serve()
+        finally:
+            service.connections -= 1
+
+
+async def _deny(socket: WebSocket, status: int, reason: str) -> None:
+    log.warning("refused a connection: %s", reason)
+    await socket.send_denial_response(PlainTextResponse(reason + "\n", status))
+
+
+class Connection:
+    def __init__(self, socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
+        self._socket, self._service, self._adapter, self._prefers_array = socket, service, adapter, prefers_array
+        self._client = Client(socket.scope["extensions"][PEER]["protocol"].is_alive)
+        self._next_message: asyncio.Task[Mapping[str, Any]] | None = None
+
+    async def serve(self) -> None:
+        with suppress(WebSocketDisconnect):
+            try:
+                await self._socket.accept()
+                await self._socket.send_bytes(pack(handshake(self._service.policy.robots[self._adapter])))
+                code, reason = await self._converse()
+            finally:
+                self._service.sessions.disconnect(self._client)
+                if self._next_message:
+                    self._next_message.cancel()
+            with suppress(RuntimeError):  # the peer has closed first
+                if reason:
+                    await self._socket.send_text(reason)
+                # The reason goes in the close frame too, which is all that one client shows.
+                await self._socket.close(code, reason.encode()[:123].decode(errors="ignore"))
+
+    async def _converse(self) -> tuple[int, str]:
+        """Until the connection must close. Returns the close code, and the error to send before it."""
+        service = self._service
+        try:
+            while True:
+                await self._answer_next()
+        except Dropped:
+            return _RESTARTING, ""
+        except WebSocketDisconnect:
+            raise
+        except Refusal as refusal:
+            service.refusals[refusal.cause] += 1
+            log.warning("refused a request from %s: %s", self._socket.client and self._socket.client.host, refusal)
+            return _BAD_REQUEST, str(refusal)
+        except Exception as error:
+            service.failed_steps += 1
+            expected = isinstance(error, StepError)
+            log.error("a request failed: %s", error, exc_info=not expected)
+            return _OUR_FAULT, str(error) if expected else f"the server failed: {one_line(error)}"
+
+    async def _answer_next(self) -> None:
+        message = await (self._next_message or self._receive())
+        self._next_message = None
+        if message["type"] == "websocket.disconnect":
+            raise WebSocketDisconnect
+        if message.get("bytes") is None:
+            raise Refusal("the message is a text frame; expected a binary frame that holds a msgpack map", "encoding")
+        self._service.answering += 1
+        try:
+            reply = await self._answer(message["bytes"])
+        finally:
+            self._service.answering -= 1
+        with suppress(RuntimeError):  # closed during the step: the next message says so
+            await (self._socket.send_text(reply) if isinstance(reply, str) else self._socket.send_bytes(reply))
+
+    async def _receive(self) -> Mapping[str, Any]:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            self._service.sessions.disconnect(self._client)
+        return message
+
+    async def _answer(self, frame: bytes) -> bytes | str:
+        service, arrived = self._service, time.perf_counter()
+        # In a thread, so that one robot's large pictures hold up no other socket.
+        read = await asyncio.to_thread(_read, frame, service.policy, self._adapter)
+        if isinstance(read, Reset):
+            await service.sessions.reset(self._client, read.session_ids)
+            return RESET_DONE
+
+        request, call = read
+        self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
+        await self._wait_until_loaded()
+        served = await service.sessions.step(self._client, call)
+        record, answer = served.record, served.record.answer
+        if served.reply:
+            service.observe(served.reply, answer.history, time.perf_counter() - arrived)
+            if service.recorder:
+                service.recorder.add(record, frame, request.adapter, service.policy.robots[request.adapter])
+        session = {
+            "id": record.session_id,
+            "step": record.journal.step,
+            "context_frames": answer.context_frames,
+            "history": answer.history,
+        }
+        timing = {"infer_ms": answer.infer_ms}
+        return pack_reply(
+            request, self._prefers_array, answer.actions, answer.video, server_timing=timing, session=session
+        )
+
+    async def _wait_until_loaded(self) -> None:
+        backend = self._service.backend
+        while not backend.ready.done():
+            if backend.failed.done():
+                raise StepError(backend.failed.result())
+            if self._service.stopping or not self._client.open:
+                raise Dropped
+            await asyncio.sleep(0.05)
+
+
+def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Call]:
+    asked = read_request(frame, policy, path_adapter)
+    if isinstance(asked, Reset):
+        return asked
+    observation, adapter = asked.observation, asked.adapter
+    request = Request(policy.prepare(observation, adapter), asked.sampling, adapter, asked.return_video)
+    glimpse = Glimpse(observation.prompt, observation.state, adapter, policy.picture(request))
+    digest = hashlib.sha256(frame).hexdigest()
+    seconds = policy.robots[adapter].chunk_seconds
+    return asked, Call(asked.session_id, request, digest, asked.cameras, asked.conversions, glimpse, seconds)

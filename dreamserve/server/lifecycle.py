@@ -1,0 +1,94 @@
+"""Starting, running and stopping the server."""
+
+import asyncio
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from dreamserve.protocol.limits import TRANSPORT_BYTES
+from dreamserve.server.app import create_app
+from dreamserve.server.service import Service
+from dreamserve.server.transport import Peer
+
+log = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 2.0  # after a failure, so that a probe can read the reason
+_POLL_SECONDS = 0.02
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        config = service.config
+        super().__init__(
+            uvicorn.Config(
+                create_app(service),
+                ws=Peer,
+                ws_max_size=TRANSPORT_BYTES,
+                ws_per_message_deflate=False,  # deflating a request takes many times longer than sending it
+                # Pings keep the path open and let TCP find a peer that is gone. A late pong closes nothing.
+                ws_ping_interval=20,
+                ws_ping_timeout=None,
+                ssl_certfile=config.tls_cert,
+                ssl_keyfile=config.tls_key,
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                timeout_graceful_shutdown=3,
+            )
+        )
+        self.service, self._listener = service, listener
+        self._announced = False
+        host, port = listener.getsockname()[:2]
+        self.url = f"{'wss' if config.tls_cert else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    def serve_until_stopped(self) -> str | None:
+        """Returns the reason if the backend failed, and None after a signal."""
+        backend = self.service.backend
+        log.info("listening on %s; requests wait until the model is ready", self.url)
+        backend.start()
+        try:
+            asyncio.run(self.serve([self._listener]))
+        finally:
+            self.service.close()
+        return backend.failed.result() if backend.failed.done() else None
+
+    @contextmanager
+    def in_background(self) -> Iterator[threading.Thread]:
+        thread = threading.Thread(target=self.serve_until_stopped, name="server", daemon=True)
+        thread.start()
+        try:
+            yield thread
+        finally:
+            self.should_exit = True
+            thread.join()
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Unlike uvicorn's, this does not raise the signal again afterwards, so a clean stop exits with 0."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        backend = self.service.backend
+        if not self._announced and backend.problem() is None:
+            self._announced = True
+            log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
+        if backend.failed.done():
+            await asyncio.sleep(_LINGER_SECONDS if backend.ready.done() else 0)
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stop accepting, answer the steps that are running, and only then let uvicorn close the sockets with 1012."""
+        self.service.stopping = True
+        self.service.sessions.stop()
+        for server in self.servers:
+            server.close()
+        while self.service.answering and not self.force_exit:
+            await asyncio.sleep(_POLL_SECONDS)
+        await super().shutdown(sockets)

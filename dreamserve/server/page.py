@@ -1,0 +1,114 @@
+"""The live page at /ui. Its data routes are the page's own, and not part of the public surface."""
+
+import asyncio
+import io
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import FileResponse, JSONResponse, Response
+from PIL import Image
+
+from dreamserve.engine.table import Session
+from dreamserve.policy import Picture
+from dreamserve.server.service import Service
+
+_FILES = {path.name: path for path in (Path(__file__).parent / "ui").iterdir()}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+def page_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/ui")
+    table = service.sessions.table
+
+    def find(key: str) -> Session:
+        if key not in table.sessions:
+            raise HTTPException(404, "the session has ended")
+        return table.sessions[key]
+
+    @router.get("")
+    @router.get("/")
+    async def page() -> Response:
+        return FileResponse(_FILES["index.html"], headers=_PAGE_HEADERS)
+
+    @router.get("/locked.js")
+    async def locked() -> Response:
+        """Lets the page ask for the key before it makes a request that would fail."""
+        flag = "true" if service.config.api_key else "false"
+        return Response(f"export const locked = {flag};\n", media_type="text/javascript", headers=_PAGE_HEADERS)
+
+    @router.get("/{name}")
+    async def static(name: str) -> Response:
+        if name not in _FILES:
+            raise HTTPException(404)
+        return FileResponse(_FILES[name], headers=_PAGE_HEADERS)
+
+    @router.get("/data/overview")
+    async def overview(selected: str = "") -> Response:
+        keys = {session.record.journal.episode: key for key, session in table.sessions.items()}
+        pools = [
+            {
+                "total": pool.total,
+                "held": [{"key": keys.get(episode), "blocks": ids} for episode, ids in pool.held.items()],
+            }
+            for pool in service.backend.load().pools
+        ]
+        sessions = [service.describe_session(key, session) | {"key": key} for key, session in table.sessions.items()]
+        detail = _detail(service, table.sessions[selected]) if selected in table.sessions else None
+        steps = list(service.recent_steps)
+        return JSONResponse(
+            {"status": service.status(), "pools": pools, "sessions": sessions, "steps": steps, "selected": detail}
+        )
+
+    @router.get("/data/sessions/{key}/canvas")
+    async def canvas(key: str) -> Response:
+        session = table.sessions.get(key)
+        if session is None or session.glimpse.picture is None:
+            return Response(status_code=204)
+        return Response(await asyncio.to_thread(_png, session.glimpse.picture), media_type="image/png")
+
+    @router.get("/data/sessions/{key}/video")
+    async def video(key: str) -> Response:
+        session = table.sessions.get(key)
+        return (
+            Response(session.video[1], media_type="video/mp4")
+            if session and session.video
+            else Response(status_code=204)
+        )
+
+    @router.post("/data/sessions/{key}/video", status_code=204)
+    async def ask_for_video(key: str) -> None:
+        find(key).video_wanted = "return_video" in service.policy.supports
+
+    return router
+
+
+def _detail(service: Service, session: Session) -> dict[str, object]:
+    glimpse, robot = session.glimpse, service.policy.robots[session.glimpse.adapter]
+    pose: list[float | None] = []
+    for field in robot.actions:
+        pose += glimpse.state[field.state_key].tolist() if field.state_key else [None] * field.width
+    picture = None
+    if glimpse.picture:
+        height, width, _ = glimpse.picture.pixels.shape
+        picture = {"width": width, "height": height, "views": [vars(view) for view in glimpse.picture.views]}
+    return {
+        "step": session.record.journal.step,
+        "version": session.record.journal.tag,
+        "picture": picture,
+        "columns": robot.action_columns,
+        "pose": pose,
+        "actions": session.record.answer.actions.tolist(),
+        "chunk_seconds": robot.chunk_seconds,
+        "predicts_video": "return_video" in service.policy.supports,
+        "video_wanted": session.video_wanted,
+        "video_step": session.video[0] if session.video else None,
+    }
+
+
+def _png(picture: Picture) -> bytes:
+    output = io.BytesIO()
+    Image.fromarray(picture.pixels).save(output, "PNG", compress_level=1)
+    return output.getvalue()

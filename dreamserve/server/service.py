@@ -1,0 +1,99 @@
+"""What the socket and the routes share."""
+
+import time
+from collections import Counter, deque
+from importlib.metadata import version
+from typing import Any
+
+from dreamserve.config import Config
+from dreamserve.engine.backend import Backend
+from dreamserve.engine.journal import Reply
+from dreamserve.engine.sessions import Sessions
+from dreamserve.engine.store import Store
+from dreamserve.engine.table import Session
+from dreamserve.policy import Adapter, Policy
+from dreamserve.recording.recorder import Recorder
+from dreamserve.server.metrics import Metrics
+
+VERSION = version("dreamserve")
+
+
+class Service:
+    def __init__(self, config: Config, policy: Policy, backend: Backend) -> None:
+        self.config, self.policy, self.backend = config, policy, backend
+        self.store = Store(config.state_dir, config.state_budget) if config.state_dir else None
+        self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
+        self.sessions = Sessions(backend, config.max_sessions, self.store)
+        self.metrics = Metrics(self.status)
+        self.refusals: Counter[str] = Counter()
+        self.failed_steps = 0
+        self.recent_steps: deque[dict[str, Any]] = deque(maxlen=240)
+        self.connections = 0
+        self.answering = 0  # requests between their arrival and their reply
+        self.stopping = False
+
+    def problem(self) -> str | None:
+        """Why a step would not be served now."""
+        return self.backend.problem() or ("the server is stopping" if self.stopping else None)
+
+    def observe(self, reply: Reply, history: str, seconds: float) -> None:
+        self.metrics.observe(reply, seconds)
+        milliseconds = {"infer_ms": reply.seconds, "queue_ms": reply.queue_seconds, "total_ms": seconds}
+        self.recent_steps.append(
+            {"at": time.time(), "history": history} | {k: 1000 * s for k, s in milliseconds.items()}
+        )
+
+    def status(self) -> dict[str, Any]:
+        load, counts, policy = self.backend.load(), self.sessions.counts, self.policy
+        status = {
+            "version": VERSION,
+            "problem": self.problem(),
+            "model": {"name": self.config.model_name, "trained": policy.trained, "identity": self._identity(None)},
+            "robot": policy.robots[None].describe(),
+            "adapters": {
+                name: {"identity": self._identity(name), "path": f"/adapters/{name}", "robot": robot.describe()}
+                for name, robot in policy.robots.items()
+                if name
+            },
+            "recipe": {name: {"default": p.default, "expected": p.expected} for name, p in policy.recipe.items()},
+            "pool": {
+                "blocks_total": sum(pool.total for pool in load.pools),
+                "blocks_free": sum(pool.free for pool in load.pools),
+                "block_bytes": load.block_bytes,
+            },
+            "connections": self.connections,
+            "sessions": {"count": len(self.sessions.table.sessions), "max": self.config.max_sessions},
+            "queue": {"waiting": load.queued, "running": load.running},
+            "steps": {name: counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")}
+            | {"failed": self.failed_steps},
+            "evictions": {"capacity": load.evictions, "count": counts["evicted"]},
+            "refusals": dict(self.refusals),
+            "state_dir": self.store.status() if self.store else None,
+            "recording": self.recorder.status() if self.recorder else None,
+        }
+        return status if load.replicas is None else status | {"replicas": load.replicas}
+
+    def describe_session(self, key: str, session: Session) -> dict[str, Any]:
+        record = session.record
+        return {
+            "id": record.session_id,
+            "named": session.named,
+            "adapter": session.glimpse.adapter,
+            "prompt": session.glimpse.prompt,
+            "step": record.journal.step,
+            "history": record.answer.history,
+            "context_frames": record.answer.context_frames,
+            "infer_ms": record.answer.infer_ms,
+            "connected": key in self.sessions.table.owners,
+            "busy": self.sessions.is_busy(key),
+            "idle_seconds": time.monotonic() - session.used_at,
+        }
+
+    def close(self) -> None:
+        self.backend.stop()
+        for part in (self.recorder, self.store):
+            if part:
+                part.close()
+
+    def _identity(self, adapter: Adapter) -> str | None:
+        return self.backend.ready.result()[adapter] if self.backend.ready.done() else None
