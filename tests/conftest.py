@@ -1,0 +1,52 @@
+import os
+from contextlib import ExitStack
+
+# Before torch and the hub's client are imported, and inherited by every server that a test starts.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["no_proxy"] = "*"
+for name in ("DREAMSERVE_API_KEY", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", help="the churn tests' model (default: the small test checkpoint)")
+    parser.addoption("--device", default="cpu", help="the churn tests' device")
+
+
+def pytest_configure(config):
+    if not config.getoption("model"):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def serve():
+    """Starts servers that last until the end of the test. The model is the small DROID unless one is named."""
+    from tests.support.episodes import DROID
+    from tests.support.servers import serving
+
+    with ExitStack() as stack:
+        yield lambda model=DROID, **options: stack.enter_context(serving(model, **options))
+
+
+@pytest.fixture(scope="session")
+def droid():
+    """One server for the tests that need no settings of their own. They use ids of their own."""
+    from tests.support.episodes import DROID
+    from tests.support.servers import serving
+
+    with serving(DROID) as running:
+        yield running
+
+
+@pytest.fixture
+def chunks():
+    from tests.support.episodes import episode
+
+    return episode("chunks")
