@@ -56,7 +56,7 @@ def page_routes(service: Service) -> APIRouter:
             for pool in service.backend.load().pools
         ]
         sessions = [service.describe_session(key, session) | {"key": key} for key, session in table.sessions.items()]
-        detail = _detail(service, table.sessions[selected]) if selected in table.sessions else None
+        detail = _detail(service, selected, table.sessions[selected]) if selected in table.sessions else None
         steps = list(service.recent_steps)
         return JSONResponse(
             {"status": service.status(), "pools": pools, "sessions": sessions, "steps": steps, "selected": detail}
@@ -85,7 +85,7 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _detail(service: Service, session: Session) -> dict[str, object]:
+def _detail(service: Service, key: str, session: Session) -> dict[str, object]:
     glimpse, robot = session.glimpse, service.policy.robots[session.glimpse.adapter]
     pose: list[float | None] = []
     for field in robot.actions:
@@ -95,6 +95,7 @@ def _detail(service: Service, session: Session) -> dict[str, object]:
         height, width, _ = glimpse.picture.pixels.shape
         picture = {"width": width, "height": height, "views": [vars(view) for view in glimpse.picture.views]}
     return {
+        "key": key,
         "step": session.record.journal.step,
         "version": session.record.journal.tag,
         "picture": picture,

@@ -1,0 +1,36 @@
+// The action chunk: a small plot for each column, which starts from the current pose where the robot sends one.
+
+import { $, html, redraw, setText, svg } from "/ui/dom.js";
+import { duration, plural } from "/ui/format.js";
+
+const MIN_RANGE = 0.01; // so that a joint at rest looks at rest
+
+export function showActions({ columns, pose, actions, chunk_seconds }) {
+  setText($("#chunk-size"), `${plural(actions.length, "action")} over ${duration(1000 * chunk_seconds)}`);
+  redraw($("#actions"), [columns, pose, actions], () =>
+    columns.map((name, column) => drawPlot(name, pose[column], actions.map((action) => action[column]))),
+  );
+}
+
+function drawPlot(name, pose, targets) {
+  const hasPose = pose !== null;
+  const values = hasPose ? [pose, ...targets] : targets;
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const y = (value) => 0.5 - (value - (low + high) / 2) / Math.max(high - low, MIN_RANGE);
+  const points = values.map((value, index) => `${index},${y(value).toFixed(4)}`);
+  const width = Math.max(1, values.length - 1);
+
+  const marks = [svg("polyline", { points: points.join(" ") })];
+  if (hasPose) {
+    marks.unshift(svg("path", { class: "level", d: `M${points[0]}H${width}` }));
+    marks.push(svg("path", { class: "pose", d: `M${points[0]}h0` }));
+  }
+  const travel = `${values[0].toFixed(2)} → ${values.at(-1).toFixed(2)}`;
+  return html(
+    "figure",
+    {},
+    html("figcaption", {}, html("b", {}, name), html("span", {}, travel)),
+    html("div", { class: "range" }, html("span", {}, high.toFixed(2)), html("span", {}, low.toFixed(2))),
+    svg("svg", { viewBox: `0 0 ${width} 1`, preserveAspectRatio: "none", "aria-hidden": true }, ...marks),
+  );
+}

@@ -1,0 +1,58 @@
+// Health, warnings and the row of counters.
+
+import { $, html, redraw, setText } from "/ui/dom.js";
+import { count, facts, plural, sum } from "/ui/format.js";
+
+export function showHealth(text, tone = "") {
+  setText($("#health"), text);
+  $("#health").dataset.tone = tone;
+}
+
+export function showUnreachable(error) {
+  showHealth("Unreachable", "bad");
+  setText($("#unreachable"), `The server cannot be reached (${error.message}). This page will keep trying.`);
+  $("#unreachable").hidden = false;
+  $("main").classList.add("stale");
+}
+
+export function showStatus(status) {
+  const { model, problem, queue, steps, evictions, refusals } = status;
+  $("#unreachable").hidden = true;
+  $("main").classList.remove("stale");
+  showHealth(problem ? "Not serving" : "Serving", problem ? "bad" : "good");
+  $("#untrained").hidden = model.trained;
+  redraw($("#alerts"), alerts(status), (all) => all.map(drawAlert));
+
+  const adapters = Object.keys(status.adapters).length;
+  const causes = Object.entries(refusals).map(([cause, number]) => `${count(number)} ${cause}`);
+  const texts = {
+    model: model.name,
+    about: facts(status.robot.name, adapters && plural(adapters, "adapter"), `v${status.version}`),
+    connections: count(status.connections),
+    waiting: count(queue.waiting),
+    running: `waiting · ${count(queue.running)} running`,
+    kept: count(steps.kept),
+    rebuilt: count(steps.rebuilt),
+    lost: count(steps.lost),
+    evictions: count(evictions.capacity + evictions.count),
+    "eviction-causes": facts(`${count(evictions.capacity)} pool full`, `${count(evictions.count)} session limit`),
+    refusals: count(sum(Object.values(refusals))),
+    "refusal-causes": facts(...causes) || "requests",
+  };
+  for (const [id, text] of Object.entries(texts)) setText($(`#${id}`), text);
+  $("#lost").dataset.tone = steps.lost ? "bad" : "";
+  $("#refusals").dataset.tone = causes.length ? "warn" : "";
+}
+
+function alerts({ problem, steps, state_dir, recording }) {
+  const dropped = recording?.dropped && `${plural(recording.dropped, "step")} dropped`;
+  return [
+    ["bad", "Not serving", problem],
+    ["bad", "State directory", state_dir?.error],
+    ["warn", "Recording", facts(recording?.error, dropped)],
+    ["warn", "Failures", steps.failed && `${plural(steps.failed, "step")} failed; the server's log says why`],
+  ].filter(([, , text]) => text);
+}
+
+const drawAlert = ([tone, title, text]) =>
+  html("p", { class: "alert", "data-tone": tone }, html("b", {}, title), " ", text);
