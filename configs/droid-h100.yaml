@@ -1,0 +1,10 @@
+# DreamZero-DROID on one H100. The pool takes the memory that the weights leave.
+model: GEAR-Dreams/DreamZero-DROID
+device: cuda
+dtype: bfloat16
+steps: 8
+state_dir: ~/.local/state/dreamserve
+
+# For robots on other machines, set both:
+# host: 0.0.0.0
+# api_key_file: ~/.config/dreamserve/key
