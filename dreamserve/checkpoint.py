@@ -38,6 +38,8 @@ class Checkpoint:
             return Path(cached) if isinstance(cached, str) else None
         with self._reaching_hub(file):
             try:
+                if self._revision is None and not hub.try_to_load_from_cache(self.name, file):
+                    hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file))  # fails at once where a download retries
                 path = Path(hub.hf_hub_download(self.name, file, revision=self._revision))
             except RemoteEntryNotFoundError:
                 return None

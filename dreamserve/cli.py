@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,9 +19,10 @@ from dreamserve.units import parse_bytes
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
-    for package in ("dreamserve", "dreamserve_dreamzero"):
+    families = {family.module.partition(".")[0] for family in entry_points(group="dreamserve.families")}
+    for package in ("dreamserve", *families):
         logging.getLogger(package).setLevel(logging.INFO)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures reach the user as our one line
     # torch's own default is under /tmp, which a reboot or a service's private /tmp empties.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "dreamserve" / "inductor"))

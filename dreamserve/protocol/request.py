@@ -14,7 +14,7 @@ from dreamserve.protocol.frames import Conversions
 from dreamserve.protocol.observation import Message, read_observation
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
-from dreamserve.robot import Observation
+from dreamserve.robot import Camera, Observation, Robot, StateField
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,7 @@ def read_request(frame: bytes, policy: Policy, path_adapter: Adapter = None) -> 
     return_video = _read_return_video(message, policy)
     conversions: Conversions = {}
     observation, cameras = read_observation(message, policy.robots[adapter], conversions)
-    encodings = {
-        encoding_of(item) for value in message.values() for item in (value if type(value) is list else [value])
-    }
-    encoding: Encoding = "msgpack-numpy" if "msgpack-numpy" in encodings else "openpi"
+    encoding = _read_encoding(message, policy.robots[adapter])
     return Infer(
         session_id, adapter, observation, cameras, conversions, sampling, return_video, encoding, endpoint is not None
     )
@@ -64,6 +61,14 @@ def unknown_adapter(name: str, policy: Policy) -> Refusal:
     known = ", ".join(repr(adapter) for adapter in policy.robots if adapter)
     expected = f"one of {known}, or none for the base model" if known else "none, as this server has no adapters"
     return Refusal(f"'adapter' is {name[:80]!r}; expected {expected}", "adapter")
+
+
+def _read_encoding(message: Message, robot: Robot) -> Encoding:
+    """That of the arrays that the robot's keys hold. Other keys have no say."""
+    inputs: tuple[Camera | StateField, ...] = (*robot.cameras, *robot.state)
+    keys = [*robot.renumbering, *(key for item in inputs for key in (item.key, *item.aliases))]
+    values = [value[0] if isinstance(value, list) and value else value for value in map(message.get, keys)]
+    return "msgpack-numpy" if "msgpack-numpy" in map(encoding_of, values) else "openpi"
 
 
 def _optional_text(message: Message, key: str) -> str | None:

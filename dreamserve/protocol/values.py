@@ -18,12 +18,15 @@ def read_text(key: str, value: Any, limit: int, integers: bool = False) -> str:
     came = value = plain(key, value)
     if isinstance(value, list) and len(value) == 1:
         value = plain(key, value[0])
-    too_long = Refusal(f"{key!r} is too long; expected at most {limit:,} bytes of text", "limit")
+
+    def too_long(size: int) -> Refusal:
+        return Refusal(f"{key!r} has {size:,} bytes; expected at most {limit:,} bytes of text", "limit")
+
     try:
         if isinstance(value, np.ndarray) and value.size == 1:
             if value.dtype.kind == "U":  # numpy itself would accept code points that are not Unicode
                 if value.nbytes > 16 * limit:
-                    raise too_long
+                    raise too_long(value.nbytes)
                 utf32 = value.astype(value.dtype.newbyteorder("<")).tobytes()
                 value = utf32.decode("utf-32-le").rstrip("\0").encode()
             else:
@@ -32,7 +35,7 @@ def read_text(key: str, value: Any, limit: int, integers: bool = False) -> str:
             return str(value)
         if type(value) is bytes:
             if len(value) > limit:
-                raise too_long
+                raise too_long(len(value))
             return value.decode()
     except UnicodeError:
         raise Refusal(f"{key!r} is {describe(came)}, which is not valid text; expected UTF-8", "value") from None

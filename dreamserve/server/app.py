@@ -5,11 +5,19 @@ from typing import Annotated
 from fastapi import FastAPI, HTTPException, Query, WebSocket
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from dreamserve.server.access import Access
 from dreamserve.server.connection import serve_robot
 from dreamserve.server.page import page_routes
 from dreamserve.server.service import Service
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # an id may hold line breaks, and one at its end must not be dropped
+
+
+register_url_convertor("any_text", _AnyText())
 
 
 def create_app(service: Service) -> FastAPI:
@@ -53,7 +61,7 @@ def create_app(service: Service) -> FastAPI:
     async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:
         return JSONResponse({"ended": await service.sessions.end_idle(idle_seconds)})
 
-    @app.delete("/v1/sessions/{session_id:path}")
+    @app.delete("/v1/sessions/{session_id:any_text}")
     async def end_session(session_id: str) -> Response:
         if not await service.sessions.end(session_id):
             raise HTTPException(404, "there is no session with that id")

@@ -13,7 +13,7 @@ from dreamserve.policy import Adapter, ModelOptions
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
 from dreamserve_dreamzero.embodiment import Embodiment, choose_embodiment, read_embodiment
 from dreamserve_dreamzero.lora import Deltas, check_deltas, split_lora
-from dreamserve_dreamzero.network import Network, linear_layers
+from dreamserve_dreamzero.network import Network, is_robot_tensor, linear_layers
 from dreamserve_dreamzero.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
 from dreamserve_dreamzero.settings import Settings
 from dreamserve_dreamzero.sizes import Sizes, read_sizes
@@ -127,6 +127,8 @@ def _gather_tensors(
     if _is_adapter_only(base_settings):
         raise StartupError(f"the base {base.name} is itself only an adapter; give --base a full checkpoint")
     inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), base_settings.head)
+    # The robot's layers go with its statistics, so an adapter that lacks one must not get the base's.
+    inherited = {name: stored for name, stored in inherited.items() if not is_robot_tensor(name)}
     return [checkpoint, base], inherited | own, (base_deltas, deltas)
 
 
@@ -167,7 +169,7 @@ def _read_adapter(
     expected = {name: slot.shape for name, slot in network.slots().items()}
     adaptable = {f"{name}.weight" for _, names in linear_layers(network.transformer) for name in names}
     check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
-    present = {name: shape for name, shape in expected.items() if name in tensors or name.endswith((".W", ".b"))}
+    present = {name: shape for name, shape in expected.items() if name in tensors or is_robot_tensor(name)}
     check_tensors(checkpoint.name, tensors, present, network.unused())
 
     own = read_sizes(settings.head, expected)

@@ -33,7 +33,7 @@ class Layout:
 
     def paint(self, views: Sequence[np.ndarray]) -> np.ndarray:
         """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""
-        canvas = torch.zeros(len(views[0]), 3, *self.size, dtype=torch.uint8)
+        canvas = np.zeros((len(views[0]), 3, *self.size), np.uint8)
         for frames, (left, top, width, height) in zip(views, self.boxes, strict=True):
             box = canvas[..., top : top + height, left : left + width]
             repeats = width // self.view_width
@@ -41,9 +41,9 @@ class Layout:
                 view = self._resize(frame)
                 for column in range(repeats):
                     box[index, ..., column::repeats] = view
-        return canvas.numpy()
+        return canvas
 
-    def _resize(self, frame: np.ndarray) -> torch.Tensor:
+    def _resize(self, frame: np.ndarray) -> np.ndarray:
         # The same float32 operations as in training: the truncation at the end turns any other rounding into a level.
         full_height, full_width = frame.shape[:2]
         height, width = int(full_height * self.crop), int(full_width * self.crop)
@@ -51,4 +51,4 @@ class Layout:
         planes = frame[top : top + height, left : left + width].transpose(2, 0, 1)
         pixels = torch.from_numpy(planes.astype(np.float32, order="C")).div_(255)
         resized = F.interpolate(pixels[None], (self.view_height, self.view_width), mode="bilinear", antialias=True)
-        return resized[0].mul_(255).to(torch.uint8)
+        return resized[0].mul_(255).numpy().astype(np.uint8)

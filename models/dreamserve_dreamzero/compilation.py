@@ -45,7 +45,7 @@ class Compiler:
         except TorchDynamoException as error:
             self._remove()
             self._halves = {}
-            raise CompileError(one_line(error)) from error
+            raise CompileError(one_line(getattr(error, "inner_exception", error))) from error
 
     def _install(self) -> None:
         half: Callable[..., Any]

@@ -15,7 +15,7 @@ def working_bytes(sizes: Sizes, window: Window, horizon: int, itemsize: int) -> 
     # Five clips at full resolution: a residual block's input, and each convolution's input, padded input and output.
     encode = 5 * max(4 * window.chunk_frames + 3, 12) * pixels * vae.dim
     # Four frames at a time, partly in float32, beside two remembered frames for each convolution.
-    decode = (190 if vae.wan22 else 100) * pixels * vae.decoder_dim
+    decode = (95 if vae.wan22 else 60) * pixels * vae.decoder_dim
     tokens = 2 * (window.chunk_frames * window.frame_tokens + horizon + 1)
     history = 2 * 2 * (window.max_context * window.frame_tokens) * transformer.dim
     context = transformer.layers * 2 * (2 * TEXT_ROWS + IMAGE_TOKENS) * transformer.dim

@@ -127,6 +127,10 @@ _ROBOT_NAMES = {
 }
 
 
+def is_robot_tensor(name: str) -> bool:
+    return name.removeprefix("model.").rpartition(".")[0] in _ROBOT_NAMES.values()
+
+
 def robot_slots(layers: RobotLayers) -> Iterator[tuple[str, Slot]]:
     """Stored as (1, in, out) and (1, out)."""
     for path, name in _ROBOT_NAMES.items():

@@ -65,6 +65,9 @@ def _extend(x: Tensor, frames: int, zeros: int = 0) -> Tensor:
 def _convolve(conv: nn.Conv3d, x: Tensor, length: int) -> Tensor:
     """A causal 3x3x3 convolution."""
     x = _extend(x, min(x.shape[2] + 2, length), zeros=2)
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # For few channels torch would pick a kernel that is ten times slower.
+        return torch.mkldnn_convolution(x, conv.weight, conv.bias, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1)
     return F.conv3d(x, conv.weight, conv.bias, padding=(0, 1, 1))
 
 

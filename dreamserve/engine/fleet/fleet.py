@@ -38,6 +38,7 @@ class _Replica:
     reason: str | None = None
     loaded: Loaded | None = None
     seat: Seat | None = None  # while it is ready
+    stepping: bool = False  # a step has been sent to it
     pool: PoolState = _NO_POOL
     releases: list[str] = field(default_factory=list)
     failed_loads: int = 0
@@ -77,7 +78,7 @@ class Fleet(Backend):
                     "reason": replica.reason,
                     "pid": replica.loaded and replica.loaded.pid,
                     "node": replica.loaded and replica.loaded.host,
-                    "busy": bool(replica.seat and replica.seat.busy_since),
+                    "busy": replica.stepping,
                     "restarts": replica.restarts,
                     "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
                 }
@@ -172,14 +173,13 @@ class Fleet(Backend):
 
     def _serve_next(self, replica: _Replica, seat: Seat, timeout: float) -> None:
         job, releases = self._next_job(replica, seat)
-        sent = False
         try:
             # Before every step too, so that a request is not blamed for a replica that was dead already.
             self._update(replica, seat, self._call(replica, timeout, "release", releases))
             if job:
                 with self._changed:
                     waiting = [queued.journal.episode for queued in self._queue]
-                sent = True
+                replica.stepping = True
                 journal, reply, pool = self._call(replica, timeout, "run", job.journal, job.request, waiting)
                 seat.step_seconds += 0.2 * (reply.seconds - seat.step_seconds)
                 self._update(replica, seat, pool, finished=True)
@@ -190,8 +190,10 @@ class Fleet(Backend):
                 job.fail(str(error))
         except _ReplicaDown as down:
             if job:
-                self._requeue(job, str(down), blamed=sent)
+                self._requeue(job, str(down), blamed=replica.stepping)
             raise
+        finally:
+            replica.stepping = False
 
     def _next_job(self, replica: _Replica, seat: Seat) -> tuple[Job | None, list[str]]:
         """Returns without a job when there are blocks to release, or it is time for a heartbeat."""

@@ -37,9 +37,9 @@ def choose(seat: Seat, seats: Sequence[Seat], queue: Iterable[Waiting], now: flo
         # A step that is overdue may be hung: expect it to take as long again.
         overdue = 0 if home.busy_since is None else max(now - home.busy_since - home.step_seconds, 0)
         rebuild = reused_blocks * seat.rebuild_seconds_per_block
-        # A replica that has just answered is about to get its own robot's next request. Taking another's step then
-        # would push that robot away in turn, so it first stays idle for as long as the rebuild would take.
-        settled = not seat.residents or now - seat.idle_since >= rebuild
+        # A replica that has just answered is about to get that robot's next request. Taking another's step then would
+        # push the robot away in turn, and each would rebuild the other's blocks for ever. So it first waits a while.
+        settled = now - seat.idle_since >= seat.step_seconds / 2
         if free_in[home] + overdue > rebuild and settled:
             return place
         free_in[home] += home.step_seconds
