@@ -1,14 +1,14 @@
 import os
 from contextlib import ExitStack
 
+import pytest
+from hypothesis import settings
+
 # Before torch and the hub's client are imported, and inherited by every server that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["no_proxy"] = "*"
 for name in ("DREAMSERVE_API_KEY", "RAY_ADDRESS"):
     os.environ.pop(name, None)
-
-import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

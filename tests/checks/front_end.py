@@ -1,0 +1,77 @@
+"""How many steps a second a fleet's front end can carry, when its replicas cost nothing.
+
+Everything but the model is real: the socket, validation, 14B-size canvases and journals, routing and Ray. The replicas
+and the clients share this machine's cores with the front end, so its own CPU time per step is reported too.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from dreamserve.bench.robots import time_many_robots
+from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
+from dreamserve_dreamzero.untrained import UntrainedPolicy, random_14b
+from tests.support.episodes import ROOT
+from tests.support.namespace import enter_loopback, unshare_command
+from tests.support.servers import serve_process
+
+ROBOTS, STEPS, ROUNDS = 8, 24, 5
+
+
+class FreeModel(Model):
+    def __init__(self):
+        self.identities = {None: "costs nothing"}
+
+    def step(self, journal, request, lease):
+        """Returns a journal of the released model's shapes."""
+        kept = {"tokens": request.inputs["tokens"], "canvases": request.inputs["canvases"][-3:]}
+        frames = len(lease.blocks) // 2
+        if frames < 7:
+            shapes = {"image": (257, 1280), "condition": (16, 9, 44, 80), "latents": (16, frames, 44, 80)}
+            kept |= {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        return Outcome(kept, np.zeros((24, 8)), frames)
+
+
+class FreePolicy(UntrainedPolicy):
+    def __init__(self, options):
+        super().__init__(random_14b(ModelOptions(layers=1)).blueprint, options)
+
+    def footprint(self, placement):
+        return Footprint(0, 0, layers=1, block_tokens=1, width=1, window_blocks=14, resting_blocks=10)
+
+    def load(self, placement):
+        return FreeModel()
+
+
+def measure(folder):
+    (metadata := Path(folder, "free-0.dist-info")).mkdir()
+    (metadata / "METADATA").write_text("Name: free\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[dreamserve.models]\nfree = tests.checks.front_end:FreePolicy\n")
+    environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "OMP_NUM_THREADS": "1"}
+    with serve_process("free", "--replicas", 2, "--device", "cpu", env=environment) as server:
+        front_end, robot = psutil.Process(server.process.pid), FreePolicy(ModelOptions()).robots[None]
+        before = sum(front_end.cpu_times()[:2])
+        rate = time_many_robots(server.url, robot, ROBOTS, STEPS, ROUNDS)["steps_per_second"]
+        milliseconds = 1000 * (sum(front_end.cpu_times()[:2]) - before) / (ROBOTS * STEPS * ROUNDS)
+    print(
+        f"with replicas that cost nothing: {rate['p50']:.1f} steps/s ({rate['min']:.1f} to {rate['max']:.1f}, n={ROUNDS}), "
+        f"or {rate['p50'] * robot.chunk_seconds:.0f} robots in real time; {milliseconds:.0f} ms of the front end's CPU a step"
+    )
+
+
+def main():
+    if sys.argv[1:] == ["inside"]:
+        enter_loopback()
+        with tempfile.TemporaryDirectory() as folder:
+            return measure(folder)
+    unshare = unshare_command() or sys.exit("this check starts Ray, and no network namespace can be made for it")
+    sys.exit(subprocess.run([*unshare, sys.executable, "-m", __spec__.name, "inside"]).returncode)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The actions that NVIDIA's implementation gives, over the socket."""
+
+import numpy as np
+import pytest
+
+from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_reference
+
+
+@pytest.mark.parametrize("name", ["chunks", "single-frames", "uneven-frames", "prompts"])
+def test_droid_episode(droid, name):
+    recorded = episode(name)
+    with droid.robot() as robot:
+        sessions = [
+            recorded.check(call, robot.ask(request))["session"] for call, request in enumerate(recorded.requests)
+        ]
+    assert [session["context_frames"] for session in sessions] == recorded.context_frames
+    assert [session["step"] for session in sessions] == list(range(1, len(sessions) + 1))
+    assert [session["history"] for session in sessions] == ["new"] + ["kept"] * (len(sessions) - 1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive", "wan22", "agibot", "yam"),
+        pytest.param("footage", marks=[needs_reference, pytest.mark.slow]),
+    ],
+)
+def test_episode_on_its_own_server(serve, name):
+    recorded = episode(name)
+    recorded.play(serve(recorded.checkpoint, steps=recorded.steps, patience=600).robot())
+
+
+def test_lora_episode(serve):
+    recorded = episode("lora")
+    recorded.play(serve(recorded.checkpoint, base=DROID).robot())
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), ("fp8", 0.08)])
+def test_lower_precisions_stay_close(serve, chunks, dtype, bound):
+    robot = serve(dtype=dtype).robot()
+    errors = [chunks.error(call, robot.ask(request)["actions"]) for call, request in enumerate(chunks.requests)]
+    print(f"largest error on chunks in {dtype}: {max(errors):.4f}")
+    assert chunks.tolerance < max(errors) <= bound
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda request: request | {LEFT: request[RIGHT], RIGHT: request[LEFT]},
+        lambda request: request | {"prompt": "open the drawer"},
+        lambda request: request | {"sampling_params": {"guidance_scale": 4.5}},
+        lambda request: request | {"seed": 1141},
+    ],
+    ids=["swapped cameras", "another prompt", "guidance", "seed"],
+)
+def test_the_comparison_can_fail(droid, chunks, fault):
+    with droid.robot() as robot, pytest.raises(AssertionError, match="off by"):
+        chunks.check(0, robot.ask(fault(chunks.requests[0])))
+
+
+def test_the_comparison_notices_lost_history(droid, chunks):
+    with droid.robot() as robot:
+        assert chunks.error(1, robot.ask(chunks.requests[1])["actions"]) > 0.01
+
+
+def test_the_demo_holds_the_pose_and_says_that_it_is_untrained(serve, chunks):
+    server = serve("demo")
+    robot, replies = server.robot(), []
+    for seed, request in enumerate(chunks.requests[:5]):
+        replies.append(robot.ask(request | {"seed": seed})["actions"])
+        assert np.abs(replies[-1][:, :7] - request[JOINTS]).max() < 0.01
+    assert server.status()["model"]["trained"] is False
+    # It is the real model all the same: the prompt reaches the actions.
+    other = server.robot().ask(chunks.requests[0] | {"seed": 0, "prompt": "wave"})["actions"]
+    assert not np.array_equal(other, replies[0])

@@ -1,0 +1,109 @@
+"""The released 14B shape, on the meta device: what small tests on a CPU cannot show."""
+
+import json
+import math
+import shutil
+import struct
+from collections import defaultdict
+from statistics import mean
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dreamserve.engine import journal_file
+from dreamserve.engine.dry_run import DryRun, DryRunError, count_window
+from dreamserve.engine.journal import Answer, Journal, Record
+from dreamserve.families import open_policy
+from dreamserve.policy import ModelOptions, Placement
+from dreamserve_dreamzero.model import DreamZero
+from dreamserve_dreamzero.network import Network
+from tests.support.episodes import DROID, REFERENCE, needs_reference
+
+BFLOAT16 = Placement(torch.device("meta"), torch.bfloat16)
+FP8 = Placement(torch.device("meta"), torch.bfloat16, fp8=True)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return open_policy("random-14b", ModelOptions(dry=True))
+
+
+@needs_reference
+def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
+    """On shards that have the released headers and sizes, and holes for data."""
+    released = REFERENCE / "released"
+    folder = shutil.copytree(released / "DreamZero-DROID", tmp_path / "released", copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    shapes = json.loads((released / "tensor-shapes.json").read_text())
+    headers, ends = defaultdict(dict), defaultdict(int)
+    for name, shard in json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].items():
+        start, ends[shard] = ends[shard], ends[shard] + 2 * math.prod(shapes[name])
+        headers[shard][name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [start, ends[shard]]}
+    for shard, header in headers.items():
+        with open(folder / shard, "wb") as file:
+            text = json.dumps(header).encode()
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(file.tell() + ends[shard])
+
+    opened = open_policy(str(folder), ModelOptions(tokenizer=str(DROID / "tokenizer")))
+    network, tensors = Network(opened.blueprint.sizes, torch.bfloat16), opened.blueprint.tensors
+    slots = network.slots()
+    unused = [name for name in tensors if name not in slots]
+    assert len(tensors) == 2146 and len(unused) == 16 and all(network.unused().match(name) for name in unused)
+    assert sum(math.prod(slot.shape) for slot in slots.values()) == sum(p.numel() for p in network.parameters())
+    # So the tests below, and the benchmark, run the released shape.
+    assert opened.blueprint.sizes == policy.blueprint.sizes
+    assert opened.blueprint.variants[None].window == policy.blueprint.variants[None].window
+
+
+@pytest.mark.parametrize("placement", [BFLOAT16, FP8], ids=["bfloat16", "fp8"])
+def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy, placement):
+    calls = count_window(policy, placement, rebuild=True, video=True)
+    assert len(calls) == 4
+    for call in calls:
+        assert call.flops["denoise"] > 7e14
+        assert set(call.uploads) <= {"upload", "text"} and set(call.waits) == {"video", "download"}
+    peak, planned = max(max(call.peak_bytes.values()) for call in calls), policy.footprint(placement).working_bytes
+    assert planned / 2 < peak < planned
+
+
+def test_the_counted_work(policy):
+    calls = count_window(policy, BFLOAT16)
+    kept, rebuilt = (mean(call.tflop for call in run) for run in (calls, count_window(policy, BFLOAT16, rebuild=True)))
+    assert 850 < kept <= 890
+    assert 1.05 < rebuilt / kept <= 1.15
+    assert [call.flops["text"] > 0 for call in calls] == [True, False, False, False]
+    # Encoding all 33 frames of the first call would be 3.7 times the work of a later call's nine.
+    assert calls[0].flops["vae"] < 2 * calls[1].flops["vae"]
+
+
+def test_adaptive_steps_do_wait_and_the_dry_run_sees_it():
+    policy = open_policy(str(DROID), ModelOptions(steps="adaptive", dry=True))
+    assert count_window(policy, BFLOAT16)[0].waits["denoise"] == 14
+
+
+def test_the_dry_run_can_fail():
+    x, weight = torch.empty(2, 4, device="meta"), torch.empty(3, 4, device="meta")
+    with torch.inference_mode(), DryRun() as dry_run:
+        with pytest.raises(DryRunError, match="mixes devices"):
+            F.linear(x, torch.empty(3, 4))
+        with pytest.raises(DryRunError, match="bfloat16"):
+            F.linear(x, weight.bfloat16())
+        torch.ones(3).to("meta"), x[0].copy_(torch.ones(4)), x.cpu(), x.sum().item(), bool(x.sum() > 0)
+    assert (dry_run.tally.uploads.total(), dry_run.tally.waits.total()) == (2, 3)
+
+
+def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
+    policy, sizes, step = open_policy("random-14b", ModelOptions(dry=True, layers=1)), [], DreamZero.step
+
+    def measured_step(model, journal, request, lease):
+        outcome = step(model, journal, request, lease)
+        answer = Answer(np.zeros((24, 8), np.float32), 0.0, 1, "kept")
+        sizes.append(len(journal_file.encode(Record("x" * 256, Journal("", outcome.journal), (), "", answer))))
+        return outcome
+
+    monkeypatch.setattr(DreamZero, "step", measured_step)
+    count_window(policy, BFLOAT16)
+    assert 6e6 < max(sizes) < 7e6  # which leaves a megabyte for a reply's video

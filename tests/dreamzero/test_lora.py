@@ -1,0 +1,226 @@
+"""Fine-tunes: merged at load, and side by side on one base."""
+
+import logging
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from websockets.exceptions import InvalidStatus
+
+from dreamserve.errors import StartupError
+from dreamserve_dreamzero.lora import LoraLinear
+from tests.support.checkpoints import (
+    CONF,
+    CONFIG,
+    METADATA,
+    copy_checkpoint,
+    editing,
+    editing_tensors,
+    make_runner,
+    open_model,
+    read_tensors,
+    run_alone,
+)
+from tests.support.episodes import CHECKPOINTS, DROID, episode
+
+LORA = CHECKPOINTS / "droid-lora"
+PEFT = "action_head.model.base_model.model."
+FACTOR = PEFT + "blocks.0.self_attn.q.lora_B.default.weight"
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return copy_checkpoint("droid-lora", tmp_path / "adapter")
+
+
+def assert_gives_the_lora_episode(runner, **keys):
+    recorded = episode("lora")
+    for call, actions in enumerate(run_alone(runner, [request | keys for request in recorded.requests[:2]])):
+        recorded.check(call, actions)
+
+
+def make_full_save(folder, base_layer):
+    """As PEFT saves the whole model: the base's transformer under its wrapper, beside the factors."""
+    with editing_tensors(folder) as tensors:
+        for name, tensor in read_tensors(DROID).items():
+            name = name.replace("action_head.model.", PEFT)
+            layer, _, leaf = name.rpartition(".")
+            wrapped = base_layer and f"{layer}.lora_A.default.weight" in tensors
+            tensors.setdefault(f"{layer}.base_layer.{leaf}" if wrapped else name, tensor)
+        assert base_layer == any(".base_layer." in name for name in tensors)
+    with editing(folder, CONF) as conf:
+        conf["save_lora_only"] = False
+
+
+@pytest.fixture
+def wan(tmp_path):
+    """The small DROID weights as a plain Wan folder, which has no robot layers."""
+    folder, tensors = tmp_path / "wan", read_tensors(DROID)
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+
+    def part(prefix):
+        return {
+            n.removeprefix(f"action_head.{prefix}"): t
+            for n, t in tensors.items()
+            if n.startswith(f"action_head.{prefix}")
+        }
+
+    transformer = {name: t for name, t in part("model.").items() if not name.startswith(("state_", "action_"))}
+    save_file(transformer, folder / "diffusion_pytorch_model.safetensors")
+    torch.save(part("text_encoder."), folder / "models_t5_umt5-xxl-enc-bf16.pth")
+    clip = part("image_encoder.model.") | {"textual.norm.weight": torch.ones(3)}
+    torch.save(clip, folder / "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth")
+    torch.save(part("vae.model."), folder / "Wan2.1_VAE.pth")
+    return folder
+
+
+def test_the_base_is_the_one_that_the_checkpoint_names_and_merging_adds_no_layer(adapter):
+    with editing(adapter, CONF) as conf:
+        conf["pretrained_model_path"] = str(DROID)
+    shutil.rmtree(adapter / "tokenizer")
+    runner = make_runner(adapter)
+    assert_gives_the_lora_episode(runner)
+    assert not any(isinstance(module, LoraLinear) for module in runner.model.network.modules())
+
+
+@pytest.mark.parametrize("named", [None, "/cluster/checkpoints/DreamZero-AgiBot"])
+def test_a_base_that_cannot_be_found_is_never_guessed(adapter, wan, named):
+    with editing(adapter, CONF) as conf:
+        conf["pretrained_model_path"] = named
+    if named:  # NVIDIA's loader would take this one
+        with editing(adapter, CONFIG) as head:
+            head["diffusion_model_cfg"]["diffusion_model_pretrained_path"] = str(wan)
+    with pytest.raises(StartupError, match=f"{named or 'plain Wan'}.*--base"):
+        open_model(adapter)
+
+
+def test_a_plain_wan_base(adapter, wan):
+    assert_gives_the_lora_episode(make_runner(LORA, base=wan))
+    with editing(adapter, CONFIG) as head:
+        head["diffusion_model_cfg"]["diffusion_model_pretrained_path"] = str(wan)
+    assert_gives_the_lora_episode(make_runner(adapter))
+
+
+def test_a_pth_file_runs_no_code(wan, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"conv1.weight": Trap()}, wan / "Wan2.1_VAE.pth", pickle_module=pickle)
+    with pytest.raises(StartupError, match=r"Wan2\.1_VAE\.pth is damaged, or holds more than tensors"):
+        open_model(LORA, base=wan)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("base_layer", [False, True])
+def test_a_full_save(adapter, base_layer):
+    make_full_save(adapter, base_layer)
+    assert_gives_the_lora_episode(make_runner(adapter))
+    assert_gives_the_lora_episode(make_runner(DROID, adapter=[f"a={adapter}"]), adapter="a")
+    with pytest.raises(StartupError, match="--base would have no effect"):
+        open_model(adapter, base=DROID)
+
+
+def test_a_full_save_of_another_base_cannot_share_this_one(adapter):
+    make_full_save(adapter, base_layer=True)
+    with editing_tensors(adapter) as tensors:
+        tensors[PEFT + "head.head.bias"] += 1
+    with pytest.raises(StartupError, match=r"head\.head\.bias, which differs"):
+        make_runner(DROID, adapter=[f"a={adapter}"])
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+@pytest.mark.parametrize("fault", ["no such layer", "half a pair", "another width", "another rank", "no robot layer"])
+def test_an_adapter_that_does_not_fit(adapter, fault, side_by_side):
+    named = "blocks.0.self_attn.q"
+    with editing_tensors(adapter) as tensors:
+        if fault == "no such layer":
+            for name in (FACTOR, FACTOR.replace("lora_B", "lora_A")):
+                tensors[name.replace("blocks.0", named := "blocks.9")] = tensors.pop(name)
+        elif fault == "half a pair":
+            del tensors[FACTOR]
+        elif fault == "no robot layer":
+            del tensors[PEFT + (named := "action_decoder.layer2.W")]
+        else:
+            tensors[FACTOR] = torch.zeros((32, 4) if fault == "another width" else (64, 8))
+    with pytest.raises(StartupError, match=named):
+        open_model(DROID, adapter=[f"a={adapter}"]) if side_by_side else open_model(adapter, base=DROID)
+
+
+def test_an_adapter_for_another_base_is_warned_of(adapter, caplog):
+    for named, warned in ((None, "names none"), ("/cluster/other", "names /cluster/other"), ("/cluster/droid", None)):
+        with editing(adapter, CONF) as conf:
+            conf["pretrained_model_path"] = named
+        caplog.clear()
+        with caplog.at_level(logging.WARNING):
+            open_model(DROID, adapter=[f"a={adapter}"])
+        assert warned in caplog.text if warned else not caplog.text
+
+
+def test_base_and_adapter_take_turns_on_one_window_of_blocks(serve, chunks):
+    server, tuned = serve(adapter=[f"tuned={LORA}"], kv_blocks=14), episode("lora")
+    plain, by_key, by_path = server.robot(), server.robot(), server.robot("/adapters/tuned")
+    histories = []
+    for call in range(5):
+        histories += (
+            chunks.play(plain, [call]) + tuned.play(by_key, [call], adapter="tuned") + tuned.play(by_path, [call])
+        )
+    assert set(histories) == {"new", "kept", "rebuilt"}
+
+    assert tuned.play(plain, [0, 1], adapter="tuned") == ["lost", "kept"]
+    assert "'tuned'" in server.robot().refused(chunks.requests[0] | {"adapter": "other"})
+    with pytest.raises(InvalidStatus) as denied:
+        server.robot("/adapters/other")
+    assert denied.value.response.status_code == 404 and b"'tuned'" in denied.value.response.body
+
+
+def test_an_adapter_is_known_by_its_content_and_not_by_its_name(serve, chunks, adapter, tmp_path):
+    def restart(name):
+        return serve(adapter=[f"{name}={adapter}"], state_dir=tmp_path / "state")
+
+    def stop(server):
+        server.server.should_exit = True
+        server.thread.join()
+
+    server, tuned = restart("tuned"), episode("lora")
+    chunks.play(server.robot(), [0], session_id="base")
+    tuned.play(server.robot(), [0], session_id="arm", adapter="tuned")
+    stop(server)
+    server = restart("renamed")
+    assert tuned.play(server.robot(), [1], session_id="arm", adapter="renamed") == ["rebuilt"]
+    stop(server)
+
+    with editing_tensors(adapter) as tensors:
+        tensors[FACTOR] *= 2
+    server = restart("renamed")
+    assert chunks.play(server.robot(), [1], session_id="base") == ["rebuilt"]
+    session = server.robot().ask(tuned.requests[2] | {"session_id": "arm", "adapter": "renamed"})["session"]
+    assert (session["history"], session["step"]) == ("lost", 1)
+
+
+def test_an_adapter_brings_its_own_robot(serve, adapter):
+    """An adapter for AgiBot, with twice the horizon and another rank, on the DROID base."""
+    for file in (CONF, METADATA):
+        shutil.copy(CHECKPOINTS / "agibot" / file, adapter / file)
+    with editing(adapter, CONF) as conf:
+        conf["save_lora_only"] = True
+    with editing(adapter, CONFIG) as head, editing_tensors(adapter) as tensors:
+        head["action_horizon"] = head["diffusion_model_cfg"]["num_action_per_block"] = 48
+        head["lora_rank"] = 12
+        for name in [name for name in tensors if ".lora_" in name]:
+            tensors[name] = torch.cat([tensors[name]] * 3, 0 if "lora_A" in name else 1)
+    requests = episode("agibot").requests[:2]
+    merged = run_alone(make_runner(adapter, base=DROID), requests)
+
+    server = serve(adapter=[f"tuned={LORA}", f"two-arms={adapter}"])
+    robot = server.robot("/adapters/two-arms")
+    assert robot.handshake["n_external_cameras"] == 1
+    assert server.status()["adapters"]["two-arms"]["robot"]["actions"]["shape"] == [48, 22]
+    for request, expected in zip(requests, merged, strict=True):
+        np.testing.assert_allclose(robot.ask(request)["actions"], expected, atol=1e-4)
+    episode("lora").play(server.robot("/adapters/tuned"), [0, 1])
+    assert "path" in robot.refused(requests[0] | {"adapter": "tuned"})

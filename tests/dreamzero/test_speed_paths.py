@@ -1,0 +1,162 @@
+"""Compilation, FP8, the baseline and the host's text encoder: each must leave the actions as they are, or say so."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+
+from dreamserve.engine.runner import Runner
+from dreamserve.engine.warmup import warm_up
+from dreamserve.errors import StartupError
+from dreamserve_dreamzero import encoders, model
+from dreamserve_dreamzero.attention import BACKENDS, rank_backends
+from dreamserve_dreamzero.compilation import Compiler
+from dreamserve_dreamzero.fp8 import Fp8Linear, quantize
+from tests.support.checkpoints import make_runner, read_tensors, run_alone
+from tests.support.episodes import CHECKPOINTS, DROID, episode
+from tests.support.servers import make_config
+
+ADAPTER = [f"tuned={CHECKPOINTS / 'droid-lora'}"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+def compiled_runner(monkeypatch, backend, **settings):
+    monkeypatch.setattr(model, "Compiler", partial(Compiler, backend=backend))
+    runner = make_runner(DROID, compile=True, **settings)
+    warm_up(runner)
+    return runner
+
+
+def check_episode(runner, name, **keys):
+    recorded = episode(name)
+    for call, actions in enumerate(run_alone(runner, [request | keys for request in recorded.requests])):
+        recorded.check(call, actions)
+
+
+@pytest.mark.parametrize("settings", [{"adapter": ADAPTER}, {"dtype": "fp8"}], ids=["adapters", "fp8"])
+def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
+    graphs = []
+    runner = compiled_runner(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward, **settings)
+    assert len(graphs) == 8  # two halves, for two sizes of commit and two numbers of branches
+    prompts = episode("prompts").requests
+    for keys in (
+        {"return_video": True},
+        {"sampling_params": {"steps": "adaptive"}},
+        {"sampling_params": {"steps": [0]}},
+    ):
+        run_alone(runner, [request | keys for request in (*chunks.requests[:2], prompts[4], prompts[7])])
+    if "adapter" in settings:
+        check_episode(runner, "lora", adapter="tuned")
+        check_episode(runner, "chunks")
+    assert len(graphs) == 8
+
+
+def test_a_failed_compilation_is_said_and_served_eagerly(monkeypatch, caplog):
+    graphs = []
+
+    def fails_midway(graph, inputs):
+        graphs.append(graph)
+        if len(graphs) == 3:
+            raise RuntimeError("no C compiler")
+        return graph.forward
+
+    with caplog.at_level(logging.WARNING):
+        runner = compiled_runner(monkeypatch, fails_midway)
+    assert "compilation failed" in caplog.text and "no C compiler" in caplog.text
+    check_episode(runner, "uneven-frames")
+    assert len(graphs) == 3
+
+
+@pytest.mark.slow
+def test_inductor_gives_the_recorded_actions(serve, caplog):
+    server = serve(compile=True, patience=1200)
+    assert "compilation failed" not in caplog.text
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for name in ("chunks", "single-frames", "uneven-frames", "prompts"):
+            episode(name).play(server.robot())
+        for name in ("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive"):
+            episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
+
+
+def test_the_baseline_computes_the_same_in_twice_the_passes(chunks):
+    runner, batches = make_runner(DROID), []
+    runner.model.network.transformer.register_forward_hook(lambda module, inputs, output: batches.append(len(output)))
+    run_alone(runner, chunks.requests[:1])
+    assert batches == [2] * 7 + [1]
+    with runner.model.baseline():
+        chunks.check(0, run_alone(runner, chunks.requests[:1])[0])
+    assert batches[8:] == [1] * 15
+
+
+def test_fp8_weights_are_quantised_by_row_as_they_load():
+    layer = make_runner(DROID, dtype="fp8").model.network.transformer.blocks[0].self_attn.qkv
+    stored = read_tensors(DROID)
+    weight = torch.cat([stored[f"action_head.model.blocks.0.self_attn.{part}.weight"] for part in "qkv"]).float()
+    assert isinstance(layer, Fp8Linear) and layer.weight.dtype == torch.float8_e4m3fn
+    torch.testing.assert_close(layer.scale, weight.abs().amax(1, keepdim=True) / 448)
+    torch.testing.assert_close(layer.weight.float() * layer.scale, weight, rtol=1 / 16, atol=1e-5)
+    assert quantize(torch.zeros(1, 16))[0].float().eq(0).all()
+
+
+@pytest.mark.parametrize("fault", ["cannot run", "gives wrong products"])
+def test_fp8_is_refused_where_it_does_not_work(monkeypatch, fault):
+    def broken(x, weight, *arguments, **options):
+        if fault == "cannot run":
+            raise RuntimeError("no kernel image")
+        return torch.zeros(len(x), weight.shape[1])
+
+    monkeypatch.setattr(torch, "_scaled_mm", broken)
+    with pytest.raises(StartupError, match=f"fp8 {fault}.*bfloat16"):
+        make_runner(DROID, dtype="fp8")
+
+
+def test_the_prompt_cache_is_bounded_and_a_miss_changes_nothing(monkeypatch, chunks):
+    monkeypatch.setattr(encoders, "CACHED_PROMPTS", 2)
+    runner, encoded = make_runner(DROID, steps="0"), []
+    runner.model.network.text.register_forward_hook(lambda *_: encoded.append(1))
+    actions = [run_alone(runner, [chunks.requests[0] | {"prompt": prompt}])[0] for prompt in "aabca"]
+    assert len(encoded) == 4
+    np.testing.assert_array_equal(actions[0], actions[-1])
+
+
+def test_an_offloaded_text_encoder_is_allocated_on_the_host():
+    network = make_runner(DROID).model.network
+    network.allocate(torch.device("meta"), text_device=torch.device("cpu"))
+    on_host = {name.partition(".")[0] for name, parameter in network.named_parameters() if parameter.is_cpu}
+    assert on_host == {"text"} and all(parameter.is_cpu for parameter in network.text.parameters())
+
+
+def test_the_attention_probe_passes_over_kernels_that_the_device_lacks():
+    blueprint = make_runner(DROID).policy.blueprint
+    ranked = rank_backends(
+        blueprint.sizes.transformer, blueprint.variants[None].window, torch.device("cpu"), torch.float32
+    )
+    assert ranked[0] == SDPBackend.FLASH_ATTENTION and set(ranked) == set(BACKENDS)
+
+
+@needs_gpu
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.08), ("fp8", 0.08)])
+def test_a_gpu_gives_the_recorded_actions(serve, chunks, caplog, dtype, bound, compile):
+    server = serve(device="cuda", dtype=dtype, noise="cpu", compile=compile, patience=1200)
+    assert "compilation failed" not in caplog.text
+    replace(chunks, tolerance=bound).play(server.robot())
+
+
+@needs_gpu
+def test_a_gpu_gives_the_recorded_actions_with_the_text_encoder_on_the_host():
+    settings = {"device": "cuda", "dtype": "float32", "noise": "cpu", "compile": False}
+    runner = make_runner(DROID, **settings)
+    plan = replace(runner.plan, placement=replace(runner.plan.placement, offload=True))
+    check_episode(Runner(runner.policy, plan, make_config(DROID, **settings)), "prompts")

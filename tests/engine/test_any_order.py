@@ -1,0 +1,152 @@
+"""Steps, resets, disconnects, refusals and failures in any order, on the real server."""
+
+import itertools
+from functools import cache
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from tests.support.checkpoints import make_runner, run_alone
+from tests.support.episodes import DROID, episode
+from tests.support.servers import Gate, wait_for
+
+OBSERVATIONS = [episode("single-frames").requests[call] for call in (0, 1)]
+NAMES, CHOICES = st.sampled_from("abcd"), st.sampled_from([0, 1])
+BLOCKS, MAX_SESSIONS = 14, 3
+
+
+def test_any_order(serve):
+    server = serve(kv_blocks=BLOCKS, max_sessions=MAX_SESSIONS, steps="0")
+    gate, pool, table = Gate(server), server.service.backend.runner.pool, server.service.sessions.table
+    lone_runner, nonces, seen = make_runner(DROID, steps="0"), itertools.count(), set()
+
+    @cache
+    def actions_alone(history):
+        return run_alone(lone_runner, [OBSERVATIONS[choice] for choice in history])[-1]
+
+    class Robots(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.sockets = {}
+            self.histories = {}  # least recently used first
+            self.lost = set()
+
+        def socket(self, name):
+            if name not in self.sockets:
+                self.sockets[name] = server.robot()
+            return self.sockets[name]
+
+        def request(self, name, choice):
+            return OBSERVATIONS[choice] | {"session_id": name, "never a retry": next(nonces)}
+
+        def settle(self):
+            wait_for(lambda: server.service.connections == len(self.sockets) and not server.service.answering)
+
+        def advance(self, name, choice):
+            history = self.histories[name] = (*self.histories.pop(name, ()), choice)
+            self.lost.discard(name)
+            if len(self.histories) > MAX_SESSIONS:
+                victim = min((other for other in self.histories if other != name), key=self.sockets.__contains__)
+                del self.histories[victim]
+                self.lost.add(victim)
+            return history
+
+        def check_reply(self, name, choice):
+            expected = {"kept", "rebuilt"} if name in self.histories else {"lost" if name in self.lost else "new"}
+            reply, history = self.sockets[name].receive(), self.advance(name, choice)
+            assert reply["session"]["history"] in expected and reply["session"]["step"] == len(history)
+            np.testing.assert_array_equal(reply["actions"], actions_alone(history))
+            seen.add(reply["session"]["history"])
+
+        @rule(name=NAMES, choice=CHOICES, times=st.integers(1, 3))
+        def step(self, name, choice, times):
+            for _ in range(times):
+                self.socket(name).send(self.request(name, choice))
+                self.check_reply(name, choice)
+
+        @initialize(crowded=st.booleans())
+        def start(self, crowded):
+            """Half of the runs start past both bounds, which random steps would seldom reach."""
+            for name in "abcdad" if crowded else "":
+                self.step(name, 0, times=2)
+
+        @rule(name=NAMES)
+        def reset(self, name):
+            self.socket(name).reset(session_id=name)
+            self.histories.pop(name, None)
+            self.lost.discard(name)
+
+        @rule(name=NAMES)
+        def disconnect(self, name):
+            self.socket(name).close()
+            del self.sockets[name]
+            self.settle()
+
+        @rule(name=NAMES)
+        def refusal(self, name):
+            before, own = (
+                pool.state(),
+                [s.record.journal.episode for s in table.sessions.values() if s.record.session_id == name],
+            )
+            self.socket(name).refused(self.request(name, 0) | {"prompt": None})
+            self.disconnect(name)
+            assert pool.state().evictions == before.evictions
+            assert pool.state().held == {
+                episode: blocks for episode, blocks in before.held.items() if episode not in own
+            }
+
+        @rule(name=NAMES, choice=CHOICES)
+        def failure(self, name, choice):
+            gate.fault = lambda outcome: 1 / 0
+            self.socket(name).send(self.request(name, choice))
+            self.sockets[name].error(1011)
+            self.disconnect(name)
+
+        @rule(
+            name=NAMES,
+            choice=CHOICES,
+            other=NAMES,
+            event=st.sampled_from(["closes", "closes and is reset", "other resets"]),
+        )
+        def during_a_step(self, name, choice, other, event):
+            gate.hold(self.socket(name), self.request(name, choice))
+            if event == "other resets":
+                if other != name:
+                    self.reset(other)
+            else:
+                owners = len(table.owners)
+                self.sockets.pop(name).close()
+                wait_for(lambda: len(table.owners) < owners)
+                if event == "closes and is reset":
+                    self.reset(name)
+            assert gate.leases[-1] in pool.state().held.values()
+            self.blocks_are_conserved()
+            gate.open()
+            if event == "other resets":
+                self.check_reply(name, choice)
+            elif event == "closes":
+                self.advance(name, choice)
+            self.settle()
+
+        @invariant()
+        def blocks_are_conserved(self):
+            state = pool.state()
+            held = [block for blocks in state.held.values() for block in blocks]
+            assert sorted(held + pool._free) == list(range(BLOCKS))
+
+        @invariant()
+        def the_sessions_are_the_expected_ones_and_only_connected_ones_hold_blocks(self):
+            records = [session.record for session in table.sessions.values()]
+            assert {r.session_id: r.journal.step for r in records} == {n: len(h) for n, h in self.histories.items()}
+            assert set(pool.state().held) <= {r.journal.episode for r in records if r.session_id in self.sockets}
+
+        def teardown(self):
+            gate.open()
+            for name in "abcd":
+                self.reset(name)
+                self.disconnect(name)
+
+    run_state_machine_as_test(Robots, settings=settings(max_examples=10, stateful_step_count=25))
+    assert seen == {"new", "kept", "rebuilt", "lost"} and pool.state().evictions > 0

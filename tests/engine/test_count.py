@@ -1,0 +1,43 @@
+"""The bound on the number of sessions."""
+
+from dreamserve.engine import table
+from tests.support.servers import Gate, wait_for
+
+
+def ids(server):
+    return {session["id"] for session in server.json("/v1/sessions")["sessions"]}
+
+
+def test_sessions_without_a_connection_go_first(serve, chunks):
+    server = serve(max_sessions=2)
+    connected, gone = server.robot(), server.robot()
+    chunks.play(connected, [0], session_id="oldest")
+    chunks.play(gone, [0], session_id="gone")
+    server.hang_up(gone)
+    chunks.play(connected, [0], session_id="newest")
+    assert ids(server) == {"oldest", "newest"}
+    assert chunks.play(connected, [0], session_id="gone") == ["lost"]
+    assert ids(server) == {"gone", "newest"} and server.blocks_held() == 4
+
+
+def test_a_session_with_a_step_queued_is_not_evicted(serve, chunks):
+    server = serve(max_sessions=1)
+    gate, old, new = Gate(server), server.robot(), server.robot()
+    chunks.play(old, [0], session_id="old")
+    gate.hold(new, chunks.requests[0])
+    old.send(chunks.requests[1] | {"session_id": "old"})
+    wait_for(lambda: server.status()["queue"]["waiting"])
+    gate.open()
+    assert chunks.check(1, old.receive())["session"]["history"] == "kept"
+    chunks.check(0, new.receive())
+    assert ids(server) == {"old"}
+    assert chunks.play(new, [0]) == ["lost"]  # an unnamed session is told too
+
+
+def test_only_so_many_evictions_are_remembered(serve, chunks, monkeypatch):
+    monkeypatch.setattr(table, "REMEMBERED_EVICTIONS", 2)
+    server = serve(max_sessions=1)
+    robot = server.robot()
+    histories = [chunks.play(robot, [0], session_id=name)[0] for name in "abcdac"]
+    assert histories == ["new"] * 5 + ["lost"]
+    assert len(server.service.sessions.table.owners) == 3

@@ -1,0 +1,168 @@
+"""Sessions on disk."""
+
+import errno
+import os
+import shutil
+import stat
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dreamserve.engine import journal_file
+from dreamserve.engine.table import key_of
+from dreamserve.errors import StartupError
+from tests.support.episodes import DATA, DROID
+from tests.support.killing import survive_kills
+from tests.support.robots import PATIENCE
+from tests.support.servers import serving, wait_for
+
+
+def file_of(folder, session_id):
+    return folder / f"{key_of(session_id)}.journal"
+
+
+def test_killing_the_server_loses_no_answered_step(tmp_path):
+    assert survive_kills(tmp_path, kills=2) >= 4
+
+
+def test_a_restart_keeps_named_sessions_and_answers_a_retry(tmp_path, chunks):
+    folder, name = tmp_path / "state", "../../arm\0"
+    last = chunks.requests[1] | {"session_id": name, "return_video": True}
+    with serving(DROID, state_dir=folder) as server:
+        robot = server.robot()
+        chunks.play(robot, [0])
+        chunks.play(robot, [0], session_id=name)
+        chunks.play(robot, range(4), session_id="at the end of a window")
+        original = robot.ask(last)
+        assert {*folder.iterdir()} == {file_of(folder, name), file_of(folder, "at the end of a window")}
+        assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, file_of(folder, name))] == [0o700, 0o600]
+        with pytest.raises(StartupError, match="in use by another server"), serving(DROID, state_dir=folder):
+            pass
+
+    with serving(DROID, state_dir=folder) as server:
+        robot = server.robot()
+        np.testing.assert_equal(robot.ask(last), original)
+        assert chunks.play(robot, [2, 3], session_id=name) == ["rebuilt", "kept"]
+        assert chunks.play(robot, [4], session_id="at the end of a window") == ["rebuilt"]
+        robot.reset()
+        assert not [*folder.iterdir()]
+        assert chunks.play(robot, [0], session_id=name) == ["new"]
+
+
+def test_a_format_1_file_opens(serve, chunks, tmp_path):
+    shutil.copy(file_of(DATA / "format-1", "arm"), tmp_path)
+    robot = serve(state_dir=tmp_path).robot()
+    session = robot.ask(chunks.requests[2] | {"session_id": "arm"})
+    assert chunks.check(2, session)["session"] == {"id": "arm", "step": 3, "context_frames": 5, "history": "rebuilt"}
+    stored = journal_file.decode(file_of(DATA / "format-1", "arm").read_bytes())
+    chunks.check(1, stored.answer.actions)
+    assert stored.answer.video[4:8] == b"ftyp" and len(stored.cameras) == 3
+
+
+@pytest.fixture
+def evicted(serve, chunks, tmp_path):
+    """A server, and a robot whose session "arm" is on disk only."""
+    server = serve(state_dir=tmp_path, max_sessions=1)
+    robot = server.robot()
+    chunks.play(robot, [0], session_id="arm")
+    chunks.play(robot, [0])
+    return server, robot, file_of(tmp_path, "arm")
+
+
+def test_a_session_evicted_by_count_comes_back(evicted, chunks):
+    _, robot, _ = evicted
+    assert chunks.play(robot, [1], session_id="arm") == ["rebuilt"]
+    chunks.play(robot, [0])
+    # Evicted or not, a repeat on the same connection is a new step.
+    assert robot.ask(chunks.requests[1] | {"session_id": "arm"})["session"]["step"] == 3
+
+
+def test_an_operator_ends_a_session_that_is_on_disk_only(evicted, chunks):
+    server, robot, file = evicted
+    assert server.json("/v1/sessions/arm", "DELETE") == {"ended": ["arm"]} and not file.exists()
+    assert chunks.play(robot, [0], session_id="arm") == ["lost"]
+
+
+def test_a_damaged_file_is_lost(evicted, chunks, caplog):
+    _, robot, file = evicted
+    whole = file.read_bytes()
+    flipped = [whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :] for place in (0, 8, 20, len(whole) - 1)]
+    for count, content in enumerate([b"", whole[:-1], *flipped, journal_file.seal(b"no payload")], 1):
+        file.write_bytes(content)
+        assert chunks.play(robot, [0], session_id="arm") == ["lost"]
+        assert caplog.text.count("its file is damaged") == count
+        chunks.play(robot, [0])
+
+
+def test_a_file_that_vanishes_at_the_last_moment_is_a_miss(evicted, chunks, monkeypatch):
+    _, robot, file = evicted
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: (path == file and path.unlink()) or read_bytes(path))
+    assert chunks.play(robot, [0], session_id="arm") == ["lost"]
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(serve, chunks, tmp_path):
+    file, content = file_of(tmp_path, "arm"), journal_file.seal(b"from the future", version=2)
+    file.write_bytes(content)
+    server = serve(state_dir=tmp_path, state_budget="1B")
+    assert "format 2" in server.robot().refused(chunks.requests[0] | {"session_id": "arm"})
+    server.robot().reset(session_id="arm")
+    chunks.play(server.robot(), [0], session_id="over the budget")
+    assert file.read_bytes() == content
+
+
+def test_the_budget_drops_the_oldest_but_never_a_live_session_or_a_strangers_file(serve, chunks, tmp_path):
+    (tmp_path / "notes.journal").write_bytes(bytes(1 << 20))
+    server = serve(state_dir=tmp_path, max_sessions=2, state_budget="800KB")  # three files of 243 KB
+    live = server.robot()
+    chunks.play(live, [0], session_id="live")
+    for name in "abcd":
+        robot = server.robot()
+        chunks.play(robot, [0], session_id=name)
+        server.hang_up(robot)
+    assert {*tmp_path.iterdir()} == {
+        tmp_path / "notes.journal",
+        *(file_of(tmp_path, name) for name in ("live", "c", "d")),
+    }
+    assert server.status()["state_dir"]["dropped"] == 2
+    assert chunks.play(live, [0], session_id="a") == ["lost"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_serving_goes_on_when_the_disk_fails_and_saving_resumes(evicted, chunks, monkeypatch, caplog, code):
+    server, robot, file = evicted
+
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync",) if code == errno.ENOSPC else ("open", "unlink"):
+            patch.setattr(os, name, fail)
+        assert chunks.play(robot, [1, 2], session_id="arm") == ["rebuilt", "kept"]
+        stored = server.status()["state_dir"]
+        assert (stored["failures"], stored["error"]) == (2, os.strerror(code)) and caplog.text.count(
+            "cannot write"
+        ) == 1
+        assert server.http("/health")[0] == 200 and file.exists() == (code == errno.EROFS)
+        # The file of its first step must not pass for its history.
+        chunks.play(robot, [0])
+        assert chunks.play(robot, [0], session_id="arm") == ["lost"]
+
+    chunks.play(robot, [1], session_id="arm")
+    assert journal_file.decode(file.read_bytes()).journal.step == 2
+    assert server.status()["state_dir"]["error"] is None and [*file.parent.iterdir()] == [file]
+
+
+def test_the_reply_waits_for_the_disk_and_the_worker_does_not(serve, chunks, tmp_path, monkeypatch):
+    server, saving, may_finish, fsync = serve(state_dir=tmp_path), threading.Event(), threading.Event(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda handle: saving.set() or (may_finish.wait(PATIENCE) and fsync(handle)))
+    named = server.robot()
+    named.send(chunks.requests[0] | {"session_id": "arm"})
+    wait_for(saving.is_set)
+    assert chunks.play(server.robot(), [0, 1]) == ["new", "kept"]
+    assert server.service.answering == 1 and not file_of(tmp_path, "arm").exists()
+    may_finish.set()
+    chunks.check(0, named.receive())
+    assert file_of(tmp_path, "arm").exists()

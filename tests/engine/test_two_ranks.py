@@ -1,0 +1,52 @@
+"""One guidance branch on each of two processes, here on the CPU over gloo."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.support.episodes import CHECKPOINTS, DROID, episode
+from tests.support.robots import PATIENCE
+from tests.support.servers import serve_process, wait_for
+
+
+def second_rank(server):
+    (child,) = (
+        child for child in psutil.Process(server.process.pid).children() if "spawn_main" in str(child.cmdline())
+    )
+    return child
+
+
+def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
+    adapter = f"tuned={CHECKPOINTS / 'droid-lora'}"
+    with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter) as server:
+        episode("prompts").play(server.robot())
+        for name in ("steps-5", "steps-adaptive"):
+            episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
+        server.robots.close()
+
+        first, second, histories = server.robot(), server.robot(), set()
+        for call in range(5):
+            histories |= {*chunks.play(first, [call], return_video=call == 1)}
+            histories |= {*episode("lora").play(second, [call], adapter="tuned")}
+        assert histories == {"new", "kept", "rebuilt"} and server.blocks_held() == 2
+        assert {socket.laddr.ip for socket in second_rank(server).net_connections()} == {"127.0.0.1"}
+
+        second_rank(server).suspend()
+        first.send(chunks.requests[5])
+        wait_for(lambda: server.status()["queue"]["running"])
+        second_rank(server).kill()
+        first.error(1011)
+        assert server.http("/health")[0] == 503
+        assert server.process.wait(PATIENCE) == 1
+
+
+@pytest.mark.slow
+def test_two_ranks_fall_back_to_eager_together_and_end_together(chunks, tmp_path):
+    no_compiler = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    with serve_process(DROID, "--device", "cpu,cpu", "--compile", "true", env=no_compiler) as server:
+        assert "serving in eager mode" in server.log()
+        chunks.play(server.robot(), range(3))
+        follower = second_rank(server)
+        server.process.kill()
+        wait_for(lambda: not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE)

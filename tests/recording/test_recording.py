@@ -1,0 +1,137 @@
+import errno
+import shutil
+import threading
+
+import av
+import msgpack
+import numpy as np
+import pytest
+from openpi_client import msgpack_numpy as openpi
+
+from dreamserve import commands
+from dreamserve.errors import StartupError
+from dreamserve.folder import Folder
+from dreamserve.recording import recorder
+from dreamserve.recording.format import open_recording
+from tests.support.episodes import CHECKPOINTS, DATA, DROID, LEFT, RIGHT, WRIST, episode
+from tests.support.robots import PATIENCE
+from tests.support.servers import run_command, serving, wait_for
+
+CHUNKS = episode("chunks")
+(FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
+
+
+def replay(recording, url=None, tolerance=0.0, video=None):
+    return commands.replay(recording, url, None, tolerance, video)
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """Three steps of one robot, recorded by a server that has since stopped."""
+    folder = tmp_path_factory.mktemp("recorded")
+    with serving(DROID, record=folder) as server:
+        CHUNKS.play(server.robot(), range(3), session_id="../arm")
+    (file,) = folder.iterdir()
+    return file
+
+
+def test_a_recording_opens_with_ordinary_libraries(recorded, droid):
+    with recorded.open("rb") as stream:
+        header, *steps = openpi.Unpacker(stream)
+    assert (header["format"], header["session_id"]) == (1, "../arm")
+    assert header["identity"] == droid.status()["model"]["identity"]
+    assert [(step["step"], step["history"]) for step in steps] == [(1, "new"), (2, "kept"), (3, "kept")]
+    CHUNKS.check(2, steps[2]["actions"])
+    np.testing.assert_equal(openpi.unpackb(steps[2]["request"]), CHUNKS.requests[2] | {"session_id": "../arm"})
+
+
+def test_replay_finds_no_difference_on_the_same_model_and_fails_on_other_steps(recorded, droid, serve, capsys):
+    assert replay(recorded.parent, droid.url) == 0
+    assert "steps: 3; largest difference: 0;" in capsys.readouterr().out
+    result = run_command("replay", recorded, serve(steps=5, reply="array", api_key="k").url, DREAMSERVE_API_KEY="k")
+    assert result.returncode == 1 and result.stdout.startswith("FAIL"), result.stderr
+
+
+def test_a_format_1_recording_replays(droid, capsys):
+    assert replay(FORMAT_1, droid.url, tolerance=1e-4) == 0
+    assert "steps: 2;" in capsys.readouterr().out
+
+
+def test_a_recording_cut_short_opens_up_to_its_last_whole_step(recorded, tmp_path):
+    content, cut = recorded.read_bytes(), tmp_path / recorded.name
+    for length, steps in ((len(content) - 1, 2), (1_000_000, 1), (10_000, 0)):
+        cut.write_bytes(content[:length])
+        assert len([*open_recording(tmp_path)[0].steps()]) == steps
+
+
+def test_an_episode_goes_on_across_a_restart_and_keeps_its_adapter(tmp_path, capsys):
+    settings = {"record": tmp_path / "r", "state_dir": tmp_path / "s", "adapter": [f"a={CHECKPOINTS / 'droid-lora'}"]}
+    with serving(DROID, **settings) as server:
+        episode("lora").play(server.robot("/adapters/a"), [0, 1], session_id="arm")
+    with serving(DROID, **settings) as server:
+        episode("lora").play(server.robot("/adapters/a"), [1, 2], session_id="arm")  # a retry, which is no step
+        wait_for(lambda: server.status()["recording"]["written"] == 1)
+        files = sorted(settings["record"].iterdir())
+        assert replay(settings["record"], server.url) == 0 and "steps: 3;" in capsys.readouterr().out
+        with pytest.raises(StartupError, match="no step could be compared"):
+            replay(files[1], server.url)
+    assert "step 1 is not in the recording" in capsys.readouterr().out
+
+
+def test_the_budget_deletes_the_oldest_episodes_and_then_drops_steps(serve, tmp_path):
+    shutil.copy(FORMAT_1, kept := tmp_path / "my baseline.msgpack")
+    server = serve(record=tmp_path, record_budget="1.2MB")  # two single-frame requests
+    robot = server.robot()
+    for name in "abc":
+        CHUNKS.play(robot, [0], session_id=name)
+    CHUNKS.play(robot, [1], session_id="c")
+    wait_for(lambda: server.status()["recording"]["dropped"])
+    status = server.status()["recording"]
+    assert (status["written"], status["files_deleted"], status["dropped"]) == (3, 1, 1)
+    assert status["bytes"] == sum(file.stat().st_size for file in tmp_path.iterdir() if file != kept) < 1.2e6
+    assert [episode.header["session_id"] for episode in open_recording(tmp_path)] == ["b", "c", "arm"]
+
+
+def test_a_disk_that_hangs_or_fails_costs_no_step(serve, tmp_path, monkeypatch, droid, capsys):
+    monkeypatch.setattr(recorder, "QUEUE_BYTES", 3_000_000)
+    server, may_fail = serve(record=tmp_path), threading.Event()
+    robot = server.robot()
+    CHUNKS.play(robot, [0])
+    wait_for(lambda: server.status()["recording"]["written"])
+
+    def hang_then_fail(*_):
+        may_fail.wait(PATIENCE)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "open", hang_then_fail)
+        CHUNKS.play(robot, [1, 2])
+        assert server.status()["recording"]["dropped"] == 1  # the queue was full
+        may_fail.set()
+        wait_for(lambda: server.status()["recording"]["dropped"] == 2)
+        assert "No space left" in server.status()["recording"]["error"]
+    CHUNKS.play(robot, [3])
+    wait_for(lambda: server.status()["recording"]["written"] == 2)
+    assert replay(tmp_path, droid.url) == 0 and "step 2 is not in the recording" in capsys.readouterr().out
+
+
+def test_an_episode_exports_as_a_video(recorded, tmp_path):
+    assert replay(recorded, video=tmp_path / "episode.mp4") == 0
+    with av.open(tmp_path / "episode.mp4") as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    assert frames.shape == (48, 180, 960, 3)  # 4.8 s at ten frames a second
+    last = np.concatenate([CHUNKS.requests[2][camera][-1] for camera in (LEFT, RIGHT, WRIST)], axis=1)
+    assert np.abs(frames[-1] - last.astype(int)).mean() < 12 < np.abs(frames[0] - last.astype(int)).mean()
+    with pytest.raises(StartupError, match="File exists"):
+        replay(recorded, video=recorded)
+
+
+def test_what_cannot_be_replayed_is_said(recorded, tmp_path, serve):
+    file = tmp_path / "x.msgpack"
+    newer = msgpack.packb({"kind": "dreamserve recording", "format": 2})
+    for content, said in ((b"hello", "not a dreamserve recording"), (b"\xc1", "damaged"), (newer, "has format 2")):
+        file.write_bytes(content)
+        with pytest.raises(StartupError, match=said):
+            open_recording(file)
+    with pytest.raises(StartupError, match=r"after 0 steps.*video\.top_head"):
+        replay(recorded, serve(CHECKPOINTS / "agibot").url)

@@ -1,0 +1,85 @@
+import logging
+import ssl
+
+import pytest
+import trustme
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from websockets.exceptions import InvalidStatus
+
+from dreamserve.config import Config
+from dreamserve.errors import StartupError
+from dreamserve.server import listener
+from tests.support.episodes import DROID
+from tests.support.servers import serving
+
+KEY = "s3cret-key"
+
+
+@pytest.fixture(scope="module")
+def locked():
+    with serving(DROID, api_key=KEY) as server:
+        yield server
+
+
+def denial(server, path="", **options):
+    with pytest.raises(InvalidStatus) as denied:
+        server.robot(path, **options)
+    return denied.value.response.status_code
+
+
+@pytest.mark.parametrize("header", [None, KEY, "Api-Key wrong", f"Basic {KEY}", f"Bearer {KEY}x", "Bearer é"])
+def test_a_missing_or_wrong_key_is_refused_everywhere(locked, header, caplog):
+    headers = {"Authorization": header} if header else {}
+    for path in ("", "/v1/realtime/robot/openpi", "/adapters/x", "/health"):
+        assert denial(locked, path, additional_headers=headers) == 401
+    for path in ("/v1/status", "/metrics", "/v1/sessions", "/ui/data/overview", "/ui/data/sessions/x/canvas"):
+        assert locked.http(path, headers=headers)[0] == 401
+    assert locked.http("/v1/sessions?idle_seconds=0", "DELETE", headers)[0] == 401
+    assert KEY not in caplog.text
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_the_key_opens_the_socket_and_health_needs_none(locked, chunks):
+    client = WebsocketClientPolicy(locked.url, api_key=KEY)
+    chunks.check(0, client.infer(chunks.requests[0]))
+    client._ws.close()
+    chunks.play(locked.robot(additional_headers={"Authorization": f"Bearer {KEY}"}), [0])
+    assert [locked.http(path, headers={})[0] for path in ("/health", "/healthz", "/ui")] == [200] * 3
+    assert KEY not in str(locked.status()) + repr(locked.service.config)
+
+
+def test_a_page_from_another_origin_is_refused(droid):
+    for origin in ("https://example.com", "null", "http://127.0.0.1:1"):
+        assert denial(droid, origin=origin) == 403
+        assert droid.http("/v1/sessions?idle_seconds=0", "DELETE", {"Origin": origin})[0] == 403
+    with droid.robot(origin=droid.http_url) as robot:
+        assert robot.handshake["needs_session_id"]
+
+
+def test_tls(serve, chunks, tmp_path):
+    authority, files = trustme.CA(), {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(files["tls_cert"])
+    with pytest.raises(StartupError, match=r"key\.pem for TLS"):
+        serve(**files)
+    certificate.private_key_pem.write_to_path(files["tls_key"])
+    server, context = serve(**files), ssl.create_default_context()
+    authority.configure_trust(context)
+    assert server.url.startswith("wss://")
+    assert chunks.play(server.robot(ssl=context), [0, 1]) == ["new", "kept"]
+
+
+def test_beyond_loopback_the_demo_must_be_named_and_no_key_is_warned_of(monkeypatch, caplog):
+    create_server = listener.socket.create_server  # the test itself listens on loopback only
+    monkeypatch.setattr(
+        listener.socket, "create_server", lambda _, **options: create_server(("127.0.0.1", 0), **options)
+    )
+    with pytest.raises(StartupError, match="dreamserve serve demo"):
+        listener.listen(Config(host="0.0.0.0"))
+    for config, warned in (
+        (Config(host="localhost"), False),
+        (Config(model="demo", host="0.0.0.0", api_key=KEY), False),
+        (Config(model="demo", host="0.0.0.0"), True),
+    ):
+        listener.listen(config).close()
+        assert ("without --api-key" in caplog.text) == warned

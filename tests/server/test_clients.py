@@ -1,0 +1,152 @@
+"""Each family of client: what its source sends, read as its source reads the reply."""
+
+import uuid
+from dataclasses import dataclass
+
+import msgpack_numpy
+import numpy as np
+import pytest
+from openpi_client import image_tools
+from openpi_client.action_chunk_broker import ActionChunkBroker
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
+
+SINGLE = episode("single-frames")
+HANDSHAKE = {
+    "image_resolution": [180, 320],
+    "needs_wrist_camera": True,
+    "n_external_cameras": 2,
+    "needs_stereo_camera": False,
+    "needs_session_id": True,
+    "action_space": "joint_position",
+}
+
+
+@dataclass
+class PolicyServerConfig:
+    """Two clients pass the handshake to a dataclass with these fields, so one key more would raise."""
+
+    image_resolution: list
+    needs_wrist_camera: bool
+    n_external_cameras: int
+    needs_stereo_camera: bool
+    needs_session_id: bool
+    action_space: str
+
+
+def standard(request, session_id, dtype=np.float32):
+    """What all but the openpi client send."""
+    state = {key: request[key].astype(dtype) for key in (JOINTS, GRIPPER)}
+    unused = {"observation/cartesian_position": np.zeros(6, dtype)}
+    return request | state | unused | {"session_id": session_id, "endpoint": "infer"}
+
+
+def fresh_id():
+    return str(uuid.uuid4())
+
+
+@pytest.fixture
+def stock_client(droid):
+    client = WebsocketClientPolicy("127.0.0.1", int(droid.url.rpartition(":")[2]))
+    yield client
+    client._ws.close()
+
+
+def test_openpi_client_and_its_broker(stock_client):
+    assert stock_client.get_server_metadata() == HANDSHAKE
+    broker = ActionChunkBroker(stock_client, action_horizon=24)
+    for call, request in enumerate(SINGLE.requests[:2]):
+        steps = [broker.infer(request) for _ in range(24)]
+        SINGLE.check(call, np.stack([step["actions"] for step in steps]))
+        assert steps[-1]["session"]["step"] == call + 1 and steps[-1]["server_timing"]["infer_ms"] > 0
+
+
+def test_sim_evals(droid, stock_client):
+    """Two letterboxed cameras in openpi's numbering. Letterboxing loses pixels, so no recording can match: it must
+    equal the clean request that has those pixels."""
+    with droid.robot() as clean:
+        for request in SINGLE.requests[:2]:
+            boxed = {key: image_tools.resize_with_pad(request[key], 224, 224) for key in (LEFT, WRIST)}
+            state = {key: request[key].astype(np.float32) for key in (JOINTS, GRIPPER)}
+            sent = {RIGHT: boxed[LEFT], WRIST: boxed[WRIST], **state, "prompt": request["prompt"]}
+            restored = {key: image_tools.resize_with_pad(frame[49:175], 180, 320) for key, frame in boxed.items()}
+            expected = clean.ask(request | restored | {RIGHT: np.zeros_like(request[RIGHT])})
+            np.testing.assert_array_equal(stock_client.infer(sent)["actions"], expected["actions"])
+
+
+def test_dreamzero_test_client(serve, chunks):
+    server = serve(reply="array")
+    robot, session_id = server.robot(ping_interval=60, ping_timeout=600), fresh_id()
+    config = PolicyServerConfig(**robot.handshake)
+    assert (config.n_external_cameras, config.needs_wrist_camera, config.action_space) == (2, True, "joint_position")
+    for call in range(3):
+        actions = robot.ask(standard(chunks.requests[call], session_id))
+        assert isinstance(actions, np.ndarray)
+        chunks.check(call, actions)
+    robot.reset()
+    assert server.status()["sessions"]["count"] == 0
+
+    # Whatever --reply says, these two get a map.
+    assert chunks.play(robot, [0]) == ["new"]
+    robot.socket.send(msgpack_numpy.packb(standard(chunks.requests[0], fresh_id())))
+    chunks.check(0, msgpack_numpy.unpackb(robot.socket.recv())["actions"])
+
+
+def test_dreamzero_sim_eval(droid):
+    with droid.robot() as robot:
+        for session_id in (fresh_id(), fresh_id()):  # its reset is a new id
+            for call in range(2):
+                result = robot.ask(standard(SINGLE.requests[call], session_id, np.float64))
+                SINGLE.check(call, result["actions"] if isinstance(result, dict) else result)
+
+
+@pytest.mark.parametrize("session_id", ["38DSA3hd3", np.array(["as an array"])])
+def test_roboarena(droid, session_id):
+    with droid.robot() as robot:
+        assert list(SINGLE.requests[0][WRIST].shape[:2]) == PolicyServerConfig(**robot.handshake).image_resolution
+        for _ in range(2):
+            for call in range(2):
+                reply = robot.ask(standard(SINGLE.requests[call], session_id))
+                assert type(reply) is dict
+                SINGLE.check(call, reply)
+            robot.reset(session_id=session_id)
+
+
+def test_molmospaces(droid):
+    with droid.robot() as robot:
+        for session_id in (fresh_id(), fresh_id()):
+            for call in range(2):
+                robot.socket.send(msgpack_numpy.Packer().pack(standard(SINGLE.requests[call], session_id, np.float64)))
+                actions = msgpack_numpy.unpackb(robot.socket.recv())["actions"]
+                assert isinstance(actions, np.ndarray)
+                SINGLE.check(call, actions)
+
+
+def test_robolab_and_isaaclab_arena(droid):
+    """Arena offers compression and keeps websockets' limit of 1 MiB. Both can send their second camera black."""
+    dark = [request | {RIGHT: np.zeros_like(request[RIGHT])} for request in SINGLE.requests[:3]]
+    with droid.robot() as alone:
+        expected = [alone.ask(request)["actions"] for request in dark]
+    with droid.robot(compression="deflate", max_size=1 << 20) as robot:
+        assert not robot.socket.protocol.extensions
+        first, second = fresh_id(), fresh_id()
+        for call in range(2):
+            SINGLE.check(call, robot.ask(standard(SINGLE.requests[call], first)))
+            np.testing.assert_array_equal(robot.ask(standard(dark[call], second))["actions"], expected[call])
+        robot.reset(session_ids=[first])
+        SINGLE.check(0, robot.ask(standard(SINGLE.requests[0], first)))
+        np.testing.assert_array_equal(robot.ask(standard(dark[2], second))["actions"], expected[2])
+        robot.reset(session_ids=None)
+        for session_id in (first, second):
+            SINGLE.check(0, robot.ask(standard(SINGLE.requests[0], session_id)))
+
+
+def test_vllm_omni(droid, chunks):
+    with droid.robot("/v1/realtime/robot/openpi") as robot:
+        assert robot.handshake == HANDSHAKE
+        session_id = fresh_id()
+        for call in (0, 1):
+            chunks.check(call, np.asarray(robot.ask(standard(chunks.requests[call], session_id)), np.float32))
+        robot.reset()
+        chunks.check(0, np.asarray(robot.ask(standard(chunks.requests[0], session_id)), np.float32))

@@ -1,0 +1,185 @@
+"""Each fault, injected into the real server."""
+
+import re
+import signal
+import sys
+import textwrap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from dreamserve.engine import worker
+from dreamserve_dreamzero.call import Call
+from tests.support.episodes import DROID, episode
+from tests.support.robots import PATIENCE
+from tests.support.servers import Gate, serve_process, wait_for
+
+OTHER = episode("uneven-frames")
+
+
+def raising(error):
+    def fault(*_):
+        raise error
+
+    return fault
+
+
+def not_finite(outcome):
+    return replace(outcome, actions=np.where(np.eye(24, 8), np.inf, outcome.actions))
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (raising(torch.OutOfMemoryError("CUDA out of memory.\nSecond line")), "OutOfMemoryError: CUDA out of memory."),
+        (not_finite, "not finite"),
+        (lambda outcome: replace(outcome, actions=outcome.actions[:10]), "(10, 8)"),
+        (None, "halfway"),
+    ],
+    ids=["out of memory", "not finite", "a short chunk", "raises halfway"],
+)
+def test_a_failed_step_costs_only_its_own_blocks(serve, chunks, monkeypatch, fault, said):
+    server = serve(max_sessions=2)
+    gate, robot, bystander = Gate(server), server.robot(), server.robot()
+    chunks.play(robot, [0, 1], session_id="arm")
+    OTHER.play(bystander, [0])
+    with monkeypatch.context() as patch:
+        if fault is None:  # after its commit has written to the pool
+            patch.setattr(Call, "predictor", raising(RuntimeError("halfway")))
+        for failing, session_id in ((robot, "arm"), (server.robot(), "newcomer")):
+            gate.fault = fault
+            failing.send(chunks.requests[2] | {"session_id": session_id})
+            assert said in failing.error(1011)
+
+    assert server.blocks_held() == 2 and server.status()["steps"]["failed"] == 2
+    assert server.http("/health")[0] == 200
+    assert chunks.play(server.robot(), [2], session_id="arm") == ["rebuilt"]
+    assert OTHER.play(bystander, [1]) == ["kept"]
+
+
+def lose_the_device(server):
+    class Lost:
+        def __getitem__(self, index):
+            raise RuntimeError("CUDA error: unspecified launch failure")
+
+    server.service.backend.runner.storage.keys = Lost()
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("lost", "device is lost.*launch failure"), ("dies", "worker died"), ("hangs", "a step hung")]
+)
+def test_a_fatal_fault_fails_the_waiting_and_health_and_stops_the_server(serve, chunks, fault, reason):
+    server = serve(**{"step_timeout": 3} if fault == "hangs" else {})
+    gate, running, queued, idle = Gate(server), server.robot(), server.robot(), server.robot()
+    gate.hold(running, chunks.requests[0])
+    queued.send(chunks.requests[0])
+    wait_for(lambda: server.status()["queue"]["waiting"] or server.status()["problem"])
+    if fault == "lost":
+        lose_the_device(server)
+    if fault != "hangs":
+        gate.fault = raising(RuntimeError() if fault == "lost" else SystemExit())
+        gate.open()
+
+    message = running.error(1011)
+    assert server.http("/healthz") == (503, f"{message}\n".encode())
+    assert queued.error(1011) == message and re.search(reason, message)
+    assert idle.close_code() == 1012
+    server.thread.join(PATIENCE)
+    gate.open()
+
+
+def test_a_device_lost_between_steps_is_noticed(serve, monkeypatch):
+    monkeypatch.setattr(worker, "_IDLE_PROBE_SECONDS", 0.05)
+    server = serve()
+    lose_the_device(server)
+    wait_for(lambda: server.http("/health")[0] == 503)
+    assert "device is lost" in server.status()["problem"]
+
+
+def test_a_warm_up_that_finds_a_wrong_rebuild_never_reports_ready(serve, chunks, monkeypatch):
+    commit = Call.commit
+    drift = iter(range(10**6))
+    monkeypatch.setattr(Call, "commit", lambda call, latents, start: commit(call, latents + next(drift) / 1e3, start))
+    backend = serve(wait=False).service.backend
+    assert "a rebuilt session's actions differ" in backend.failed.result(PATIENCE)
+    assert not backend.ready.done()
+
+
+@pytest.mark.parametrize("event", ["disconnect", "unnamed disconnect", "reset"])
+def test_nothing_is_freed_under_a_running_step(serve, chunks, event):
+    server = serve()
+    keys = {} if event == "unnamed disconnect" else {"session_id": "arm"}
+    gate, robot, queued = Gate(server), server.robot(), server.robot()
+    chunks.play(robot, [0], **keys)
+    chunks.play(queued, [0], session_id="queued")
+    gate.hold(robot, chunks.requests[1] | keys)
+    queued.send(chunks.requests[1] | {"session_id": "queued"})
+    wait_for(lambda: server.status()["queue"]["waiting"] == 1)
+
+    server.hang_up(queued)
+    robot.close()
+    wait_for(lambda: not server.service.sessions.table.owners)
+    if event == "reset":
+        server.robot().reset(session_id="arm")
+    assert list(server.service.backend.runner.pool.state().held.values()) == [gate.leases[-1]]
+    gate.open()
+    wait_for(lambda: server.service.answering == 0)
+    assert server.blocks_held() == 0 and len(gate.leases) == 3
+
+    # The step that had started was kept, unless a reset won over it. The queued one was dropped.
+    assert server.status()["sessions"]["count"] == (2 if event == "disconnect" else 1)
+    after = chunks.play(server.robot(), [2 if event == "disconnect" else 0], **keys)
+    assert after == ["rebuilt" if event == "disconnect" else "new"]
+    assert chunks.play(server.robot(), [1], session_id="queued") == ["rebuilt"]
+
+
+def with_a_trap(folder):
+    """The real command, whose step waits while the file `hold` exists, and kills its worker if `die` does."""
+    program = f"""
+        import pathlib, time
+        from dreamserve.cli import main
+        from dreamserve_dreamzero.model import DreamZero
+        folder, step = pathlib.Path({str(folder)!r}), DreamZero.step
+        def trapped(*arguments):
+            while (folder / "hold").exists():
+                time.sleep(0.01)
+            if (folder / "die").exists():
+                raise SystemExit
+            return step(*arguments)
+        DreamZero.step = trapped
+        main()
+    """
+    return [sys.executable, "-c", textwrap.dedent(program)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
+    with serve_process(DROID, command=with_a_trap(tmp_path)) as server:
+        running, queued, idle = server.robot(), server.robot(), server.robot()
+        (tmp_path / "hold").touch()
+        for robot, state in ((running, "running"), (queued, "waiting")):
+            robot.send(chunks.requests[0])
+            wait_for(lambda state=state: server.status()["queue"][state])
+        server.process.send_signal(number)
+        assert queued.close_code() == 1012
+        with pytest.raises(ConnectionRefusedError):
+            server.robot()
+        (tmp_path / "hold").unlink()
+        chunks.check(0, running.receive())
+        assert (running.close_code(), idle.close_code(), server.process.wait(PATIENCE)) == (1012, 1012, 0)
+        log = server.log()
+    assert all(said in log for said in (f"loaded {DROID}", "pool: ", "robots that fit without rebuilding", server.url))
+    assert "Traceback" not in log and "ERROR" not in log
+
+
+def test_the_process_exits_non_zero_after_a_fatal_fault(chunks, tmp_path):
+    with serve_process(command=with_a_trap(tmp_path)) as server:
+        assert "UNTRAINED" in server.log()
+        (tmp_path / "die").touch()
+        robot = server.robot()
+        robot.send(chunks.requests[0])
+        assert "worker died" in robot.error(1011)
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log().splitlines()[-1].startswith("dreamserve: the worker died")

@@ -1,0 +1,80 @@
+"""Edited copies of the test checkpoints, and models without a server."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import yaml
+from safetensors.torch import load_file, save_file
+
+from dreamserve.engine.journal import Journal
+from dreamserve.engine.machine import inspect_machine
+from dreamserve.engine.plan import make_plan
+from dreamserve.engine.runner import Runner
+from dreamserve.families import open_policy
+from dreamserve.policy import Request
+from dreamserve.protocol.codec import pack
+from dreamserve.protocol.request import read_request
+from tests.support.episodes import CHECKPOINTS
+from tests.support.servers import make_config
+
+CONFIG, CONF, METADATA = "config.json", "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
+
+
+def copy_checkpoint(name, destination):
+    return shutil.copytree(CHECKPOINTS / name, destination)
+
+
+@contextmanager
+def editing(folder, file):
+    path = folder / file
+    load, dump = (yaml.safe_load, yaml.safe_dump) if file == CONF else (json.loads, json.dumps)
+    content = load(path.read_text())
+    yield content["action_head_cfg"]["config"] if file == CONFIG else content
+    path.write_text(dump(content))
+
+
+def transform(conf, kind, index=0):
+    (composed,) = conf["transforms"].values()
+    return [t for t in composed["transforms"] if t["_target_"].endswith(kind)][index]
+
+
+def read_tensors(folder):
+    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+@contextmanager
+def editing_tensors(folder):
+    """Afterwards they are in one file, without an index."""
+    tensors = {name: tensor.clone() for name, tensor in read_tensors(folder).items()}
+    yield tensors
+    for file in folder.glob("model*.safetensors*"):
+        file.unlink()
+    save_file(tensors, folder / "model.safetensors")
+
+
+def open_model(model, **settings):
+    config = make_config(model, **settings)
+    return open_policy(config.model_name, config.model_options)
+
+
+def make_runner(model, **settings):
+    """Loaded, and not warmed up."""
+    config = make_config(model, **{"kv_blocks": 14} | settings)
+    policy = open_policy(config.model_name, config.model_options)
+    return Runner(policy, make_plan(policy, config, inspect_machine(config.device)).check(), config)
+
+
+def prepare(policy, message):
+    asked = read_request(pack(message), policy)
+    return Request(policy.prepare(asked.observation, asked.adapter), asked.sampling, asked.adapter, asked.return_video)
+
+
+def run_alone(runner, messages):
+    """The actions that one robot gets for these requests."""
+    journal, actions = Journal(runner.model.identities[messages[0].get("adapter")]), []
+    for message in messages:
+        journal, reply = runner.run(journal, prepare(runner.policy, message))
+        actions.append(reply.actions)
+    runner.pool.release(journal.episode)
+    return actions

@@ -1,0 +1,104 @@
+"""Config files as people save them."""
+
+from pathlib import Path
+
+import pytest
+
+from dreamserve.config import API_KEY_VARIABLE, Config, load_config
+from dreamserve.errors import StartupError
+from tests.support.episodes import ROOT
+
+CLEAN = "model: demo\nkv_blocks: 28\nsteps: 0,1,6,11\nstate_budget: 80GB\ncompile: false\nadapter:\n  a: x/y\n"
+EXPECTED = Config(
+    model="demo", kv_blocks=28, steps="0,1,6,11", state_budget=80 * 10**9, compile=False, adapter={"a": "x/y"}
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **flags):
+        (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(flags, tmp_path / "c.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("_", "-"),
+        CLEAN.replace("kv_blocks", "--KV-Blocks"),
+        CLEAN.replace("28", '"28"'),
+        CLEAN.replace("28", "028  # not octal"),
+        CLEAN.replace("80GB", "80 gb"),
+        CLEAN.replace("false", "No"),
+        CLEAN.replace("0,1,6,11", "[0, 1, 6, 11]"),
+        CLEAN.replace("\n  a: x/y", " [a=x/y]"),
+        CLEAN.replace("\n  a: x/y", " a=x/y"),
+        "---\n" + CLEAN + "tokenizer:\nrecord: null\n",
+    ],
+)
+def test_a_file_loads_like_the_clean_one(load, content):
+    assert load(content) == EXPECTED
+
+
+def test_binary_units_an_empty_file_and_flags_over_the_file(load):
+    assert load("state_budget: 80 GiB").state_budget == 80 << 30
+    assert load("# nothing\n") == Config()
+    config = load(CLEAN, kv_blocks="14", adapter=["b=p", "c=q=r"])
+    assert (config.kv_blocks, config.adapter, config.steps) == (14, {"b": "p", "c": "q=r"}, "0,1,6,11")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("port: 1\nmax_sesions: 3", "line 2: max_sesions is not a setting; the nearest is max_sessions"),
+        ("kv_blocks: 14\nkv-blocks: 28", "line 2: kv-blocks is set twice"),
+        ("kv_blocks: 1.5", "'1.5'; expected a whole number"),
+        ("max_sessions: 0", "from 1"),
+        ("port: 70000", "to 65535"),
+        ("state_budget: 80", "with its unit"),
+        ("dtype: fp16", "bfloat16"),
+        ("device: cuda:0,cuda:0", "two GPUs"),
+        ("steps: [8]", "without step 0"),
+        ("host: [a, b]", "one value"),
+        ("adapter: [a=x, a=y]", "distinct names"),
+        ("adapter: a/b=x", "NAME=PATH"),
+        ("- model", "name: value"),
+        ("api_key:", "is empty"),
+        ('api_key: "s3cret', "line 1: not valid YAML"),
+        ("api_key: s3cret key", "without spaces"),
+        (b"model: caf\xe9", "not UTF-8"),
+        ("tls_cert: a", "both"),
+        ("replicas: 2\ndevice: [cuda:0, cuda:1]", "a replica has one GPU"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_never_holds_the_key(load, content, said):
+    with pytest.raises(StartupError) as error:
+        load(content)
+    assert said in str(error.value) and "\n" not in str(error.value) and "s3cret" not in str(error.value)
+
+
+def test_where_the_api_key_comes_from(load, monkeypatch, tmp_path):
+    (key_file := tmp_path / "key").write_text("from-file\r\n", encoding="utf-8-sig")
+    monkeypatch.setenv(API_KEY_VARIABLE, "from-environment")
+    assert load("").api_key == "from-environment"
+    assert load("api_key: 0012").api_key == "0012"
+    assert load("api_key: 0012", api_key_file=str(key_file)).api_key == "from-file"
+    assert load(f"api_key_file: {key_file}", api_key="from-flag").api_key == "from-flag"
+    monkeypatch.setenv(API_KEY_VARIABLE, "")
+    with pytest.raises(StartupError, match=API_KEY_VARIABLE):  # an unset shell variable must not open the server
+        load("")
+
+
+def test_the_shipped_configs_load():
+    configs = {path.stem: load_config({}, path) for path in (ROOT / "configs").iterdir()}
+    assert configs.pop("demo").model == "demo"
+    assert configs.keys() == {"droid-h100", "droid-dgx-spark"}
+    for config in configs.values():
+        assert (config.model, config.device, config.host) == ("GEAR-Dreams/DreamZero-DROID", ("cuda",), "127.0.0.1")
+        assert config.state_dir.is_relative_to(Path.home())
