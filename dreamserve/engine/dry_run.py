@@ -90,7 +90,8 @@ class DryRun(TorchDispatchMode):
             fresh = self._track(result, on_device)
             self.tally.flops[self._stage] += flops
             if not flops and (fresh or func._schema.is_mutable) and "empty" not in name:
-                read = on_device[1:] if name == "copy_" else on_device
+                overwritten = args[0] if name == "copy_" else kwargs.get("out")
+                read = [tensor for tensor in on_device if tensor is not overwritten]
                 self.tally.other_bytes[self._stage] += sum(tensor.nbytes for tensor in (*read, result))
         return result
 
@@ -102,15 +103,18 @@ class DryRun(TorchDispatchMode):
         )
         if key in self._known:
             layout, flops = self._known[key]
-            if layout is None:
-                return args[0], flops
+            if layout is None:  # written in place
+                return kwargs.get("out", args[0]), flops
             return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), flops
         with FlopCounterMode(display=False) as counter:
             func(*args, **kwargs)
         result = func(*args, **kwargs)  # again, since the counter's decompositions can change the strides
         flops = counter.get_total_flops()
         if isinstance(result, Tensor):
-            self._known[key] = (None if result is args[0] else (result.shape, result.stride(), result.dtype), flops)
+            self._known[key] = (
+                None if func._schema.is_mutable else (result.shape, result.stride(), result.dtype),
+                flops,
+            )
         return result, flops
 
     def _track(self, result: Tensor, inputs: list[Tensor]) -> bool:

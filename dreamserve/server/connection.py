@@ -110,13 +110,25 @@ class Connection:
 
     async def _answer(self, frame: bytes) -> bytes | str:
         service, arrived = self._service, time.perf_counter()
-        # In a thread, so that one robot's large pictures hold up no other socket.
-        read = await asyncio.to_thread(_read, frame, service.policy, self._adapter)
+        # In threads, so that one robot's large pictures hold up no other socket.
+        digest, read = await asyncio.gather(
+            asyncio.to_thread(hashlib.sha256, frame), asyncio.to_thread(_read, frame, service.policy, self._adapter)
+        )
         if isinstance(read, Reset):
             await service.sessions.reset(self._client, read.session_ids)
             return RESET_DONE
 
-        request, call = read
+        asked, request, glimpse = read
+        robot = service.policy.robots[asked.adapter]
+        call = Call(
+            asked.session_id,
+            request,
+            digest.hexdigest(),
+            asked.cameras,
+            asked.conversions,
+            glimpse,
+            robot.chunk_seconds,
+        )
         self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
         await self._wait_until_loaded()
         served = await service.sessions.step(self._client, call)
@@ -124,7 +136,7 @@ class Connection:
         if served.reply:
             service.observe(served.reply, answer.history, time.perf_counter() - arrived)
             if service.recorder:
-                service.recorder.add(record, frame, request.adapter, service.policy.robots[request.adapter])
+                service.recorder.add(record, frame, asked.adapter, robot)
         session = {
             "id": record.session_id,
             "step": record.journal.step,
@@ -133,7 +145,7 @@ class Connection:
         }
         timing = {"infer_ms": answer.infer_ms}
         return pack_reply(
-            request, self._prefers_array, answer.actions, answer.video, server_timing=timing, session=session
+            asked, self._prefers_array, answer.actions, answer.video, server_timing=timing, session=session
         )
 
     async def _wait_until_loaded(self) -> None:
@@ -146,13 +158,10 @@ class Connection:
             await asyncio.sleep(0.05)
 
 
-def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Call]:
+def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Request, Glimpse]:
     asked = read_request(frame, policy, path_adapter)
     if isinstance(asked, Reset):
         return asked
     observation, adapter = asked.observation, asked.adapter
     request = Request(policy.prepare(observation, adapter), asked.sampling, adapter, asked.return_video)
-    glimpse = Glimpse(observation.prompt, observation.state, adapter, policy.picture(request))
-    digest = hashlib.sha256(frame).hexdigest()
-    seconds = policy.robots[adapter].chunk_seconds
-    return asked, Call(asked.session_id, request, digest, asked.cameras, asked.conversions, glimpse, seconds)
+    return asked, request, Glimpse(observation.prompt, observation.state, adapter, policy.picture(request))

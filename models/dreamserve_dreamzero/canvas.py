@@ -1,6 +1,7 @@
 """Puts the cameras' views together as the one picture that the model sees."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 FRAMES_PER_CALL = 4
+# Resizing is most of what the host adds to a step, so a request's frames are resized side by side.
+_PAINTERS = ThreadPoolExecutor(FRAMES_PER_CALL, "canvas")
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,14 @@ class Layout:
     def paint(self, views: Sequence[np.ndarray]) -> np.ndarray:
         """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""
         canvas = np.zeros((len(views[0]), 3, *self.size), np.uint8)
-        for frames, (left, top, width, height) in zip(views, self.boxes, strict=True):
-            box = canvas[..., top : top + height, left : left + width]
-            repeats = width // self.view_width
-            for index, frame in enumerate(frames):  # one at a time, to stay in the CPU's cache
-                view = self._resize(frame)
+
+        def paint_frame(index: int) -> None:
+            for frames, (left, top, width, height) in zip(views, self.boxes, strict=True):
+                view, repeats = self._resize(frames[index]), width // self.view_width
                 for column in range(repeats):
-                    box[index, ..., column::repeats] = view
+                    canvas[index, :, top : top + height, left + column : left + width : repeats] = view
+
+        list(_PAINTERS.map(paint_frame, range(len(canvas))))
         return canvas
 
     def _resize(self, frame: np.ndarray) -> np.ndarray:

@@ -25,11 +25,16 @@ class History:
         """The committed keys and values with this pass's, (B, T, D), after them."""
 
         def join(pool: Tensor, new: Tensor) -> Tensor:
-            parts = []
-            for blocks, tail in zip(self.blocks, new, strict=True):
-                parts += [*(pool[block] for block in blocks[: self.frames]), tail]
-            return torch.cat(parts).unflatten(0, (self.branches, -1))
+            past = self.frames * pool.shape[1]
+            joined = new.new_empty(self.branches, past + new.shape[1], new.shape[2])
+            # Apart from `new`, whose rows are strided: `cat` is at its fastest when all its inputs are contiguous.
+            for row, blocks in zip(joined, self.blocks, strict=True):
+                torch.cat([pool[block] for block in blocks[: self.frames]], out=row[:past])
+            joined[:, past:].copy_(new)
+            return joined
 
+        if not self.frames:
+            return keys, values
         return join(self.lease.keys[layer], keys), join(self.lease.values[layer], values)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:

@@ -38,7 +38,7 @@ def main():
     ratios = [whole / alone for whole, alone in pairs]
     whole, alone = map(statistics.median, zip(*pairs, strict=True))
     print(
-        f"a pass takes {whole:.2f} s and its matmuls and attention {alone:.2f} s: {statistics.median(ratios):.3f} times "
+        f"a pass takes {whole:.2f} s, its matmuls and attention {alone:.2f} s: {statistics.median(ratios):.3f} times "
         f"({min(ratios):.3f} to {max(ratios):.3f}, n={ROUNDS}, {torch.get_num_threads()} threads; budget {BUDGET})"
     )
     raise SystemExit(statistics.median(ratios) > BUDGET)

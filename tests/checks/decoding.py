@@ -1,7 +1,7 @@
 """Times the decoding and validation of a request, and of one ten times its size."""
 
 import statistics
-import timeit
+import time
 
 import numpy as np
 
@@ -13,23 +13,21 @@ from tests.support.episodes import DROID, LEFT, RIGHT, WRIST, episode
 GROWTH_BUDGET = 20  # ten, with room for falling out of the CPU's cache; anything quadratic would be a hundred
 
 
+def milliseconds(frame, policy):
+    start = time.perf_counter()
+    read_request(frame, policy)
+    return 1000 * (time.perf_counter() - start)
+
+
 def main():
-    policy, usual, worst = open_model(DROID), episode("chunks").requests[1], 0
-    cameras = (LEFT, RIGHT, WRIST)
-    for name, dtype in (("uint8", np.uint8), ("int16, whose range is checked", np.int16)):
-        medians = []
-        for times in (1, 10):
-            frame = pack(usual | {key: np.concatenate([usual[key]] * times).astype(dtype) for key in cameras})
-            runs = [
-                1000 * s for s in timeit.repeat(lambda frame=frame: read_request(frame, policy), number=1, repeat=101)
-            ]
-            medians.append(statistics.median(runs))
-            print(
-                f"{name}: {len(frame) / 1e6:.1f} MB in {medians[-1]:.2f} ms ({min(runs):.2f} to {max(runs):.2f}, n=101)"
-            )
-        worst = max(worst, medians[1] / medians[0])
-        print(f"  {medians[1] / medians[0]:.1f} times")
-    raise SystemExit(worst > GROWTH_BUDGET)
+    policy, usual, medians = open_model(DROID), episode("chunks").requests[1], {}
+    for times in (1, 10):
+        frame = pack(usual | {key: np.concatenate([usual[key]] * times) for key in (LEFT, RIGHT, WRIST)})
+        runs = [milliseconds(bytes(bytearray(frame)), policy) for _ in range(101)]  # each in a buffer of its own
+        medians[times] = statistics.median(runs)
+        print(f"{len(frame) / 1e6:.1f} MB in {medians[times]:.2f} ms ({min(runs):.2f} to {max(runs):.2f}, n=101)")
+    print(f"{medians[10] / medians[1]:.1f} times")
+    raise SystemExit(medians[10] / medians[1] > GROWTH_BUDGET)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How many steps a second a fleet's front end can carry, when its replicas cost nothing.
+"""What the front end adds to a step, and how many steps a second it can carry, when the model costs nothing.
 
 Everything but the model is real: the socket, validation, 14B-size canvases and journals, routing and Ray. The replicas
 and the clients share this machine's cores with the front end, so its own CPU time per step is reported too.
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from dreamserve.bench.robots import time_many_robots
+from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
 from dreamserve_dreamzero.untrained import UntrainedPolicy, random_14b
 from tests.support.episodes import ROOT
@@ -53,14 +53,20 @@ def measure(folder):
     (metadata / "METADATA").write_text("Name: free\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[dreamserve.models]\nfree = tests.checks.front_end:FreePolicy\n")
     environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "OMP_NUM_THREADS": "1"}
+    robot = FreePolicy(ModelOptions()).robots[None]
+    for name, fleet in (("one server", ()), ("a fleet", ("--replicas", 1))):
+        with serve_process("free", *fleet, "--device", "cpu", env=environment) as server:
+            added = time_one_robot(server.url, robot, 100)["added_ms"]
+        print(f"{name} adds {added['p50']:.1f} ms to a step ({added['min']:.1f} to {added['max']:.1f}, n=100)")
     with serve_process("free", "--replicas", 2, "--device", "cpu", env=environment) as server:
-        front_end, robot = psutil.Process(server.process.pid), FreePolicy(ModelOptions()).robots[None]
+        front_end = psutil.Process(server.process.pid)
         before = sum(front_end.cpu_times()[:2])
         rate = time_many_robots(server.url, robot, ROBOTS, STEPS, ROUNDS)["steps_per_second"]
         milliseconds = 1000 * (sum(front_end.cpu_times()[:2]) - before) / (ROBOTS * STEPS * ROUNDS)
     print(
-        f"with replicas that cost nothing: {rate['p50']:.1f} steps/s ({rate['min']:.1f} to {rate['max']:.1f}, n={ROUNDS}), "
-        f"or {rate['p50'] * robot.chunk_seconds:.0f} robots in real time; {milliseconds:.0f} ms of the front end's CPU a step"
+        f"with replicas that cost nothing: {rate['p50']:.1f} steps/s ({rate['min']:.1f} to {rate['max']:.1f}, "
+        f"n={ROUNDS}), or {rate['p50'] * robot.chunk_seconds:.0f} robots in real time; "
+        f"{milliseconds:.0f} ms of the front end's CPU a step"
     )
 
 

@@ -39,7 +39,7 @@ def compiled_bytes(fp8):
 
 def main():
     torch._logging.set_logs(inductor_metrics=True)
-    logging.disable(logging.NOTSET)
+    logging.getLogger("torch._inductor").handlers.clear()  # the counts are read below, not from its log
     over = False
     with torch.inference_mode(), config.patch(force_disable_caches=True):
         gathers = [gathered_bytes(frames) for frames in (1, 3, 5, 7)]

@@ -6,11 +6,13 @@ import av
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers import UniPCMultistepScheduler
 from safetensors.torch import load_file
 
 from dreamserve.engine.journal import Journal
 from dreamserve_dreamzero import model as model_module
+from dreamserve_dreamzero.canvas import Layout
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.prompts import token_ids
 from dreamserve_dreamzero.sizes import VaeSizes
@@ -103,6 +105,19 @@ def test_nothing_is_decoded_unless_asked(chunks):
     runner = make_runner(DROID)
     runner.model.network.vae.wan.decoder = None
     chunks.check(0, run_alone(runner, chunks.requests[:1])[0])
+
+
+@pytest.mark.parametrize(
+    ("camera", "view"), [((180, 320), (176, 320)), ((480, 640), (176, 320)), ((90, 90), (85, 200))]
+)
+def test_the_canvas_has_the_bits_of_torchs_own_resize(camera, view):
+    frames = np.random.default_rng(0).integers(0, 256, (2, *camera, 3), np.uint8)
+    frames[1] = frames[1, ::10, ::10].repeat(10, 0).repeat(10, 1)  # flat patches, where the last bit decides the level
+    height, width = (int(0.95 * side) for side in camera)
+    top, left = round((camera[0] - height) / 2), round((camera[1] - width) / 2)
+    pixels = torch.from_numpy(frames).permute(0, 3, 1, 2)[..., top : top + height, left : left + width] / 255
+    expected = (F.interpolate(pixels, view, mode="bilinear", antialias=True) * 255).to(torch.uint8)
+    np.testing.assert_array_equal(Layout(1, 0.95, *view, wide_wrist=False).paint([frames]), expected)
 
 
 def test_the_solver_equals_diffusers():
