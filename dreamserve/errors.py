@@ -17,6 +17,10 @@ class StepError(Exception):
     """A step failed. Its session's journal is unchanged, and the server goes on."""
 
 
+class Dropped(Exception):
+    """A step did not run, because its connection closed or the server is stopping."""
+
+
 class DeviceLost(Exception):
     """The device can serve no further step."""
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from dreamserve.errors import StartupError
 
@@ -15,26 +15,39 @@ class Folder:
     """Counts and deletes only the files that match its pattern. One thread at a time may use it."""
 
     def __init__(self, path: Path, pattern: str, budget: int) -> None:
-        self.path, self.budget = path, budget
+        self.path, self.budget, self._pattern = path, budget, pattern
         try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            self._take()
+        except BlockingIOError:
+            raise StartupError(
+                f"the folder {path} is in use by another server; give each server, and each use, its own"
+            ) from None
         except OSError as error:
             raise StartupError(f"cannot use the folder {path}: {error.strerror}") from error
+
+    def _take(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             # On the folder itself, so that it works on a read-only disk, and ends with the process however that ends.
-            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(self._handle)
-            problem = "is in use by another server" if isinstance(error, BlockingIOError) else "cannot be locked"
-            raise StartupError(f"the folder {path} {problem}; give each server, and each use, its own") from error
-        found = sorted(((file.stat(), file.name) for file in path.glob(pattern) if file.is_file()), key=_age)
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            found = sorted(
+                ((file.stat(), file.name) for file in self.path.glob(self._pattern) if file.is_file()), key=_age
+            )
+        except OSError:
+            os.close(handle)
+            raise
+        self._handle = handle
         self.sizes = OrderedDict((name, status.st_size) for status, name in found)  # oldest first
         self.used = sum(self.sizes.values())
 
-    def open(self, name: str, mode: str) -> BinaryIO:
+    def open(self, name: str, mode: str) -> IO[bytes]:
         """For writing, readable by the owner alone."""
-        return open(self.path / name, mode, opener=lambda path, flags: os.open(path, flags, 0o600))  # type: ignore[return-value]
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._handle))):
+            removed = self._handle
+            self._take()
+            os.close(removed)
+        return open(self.path / name, mode, opener=lambda path, flags: os.open(path, flags, 0o600))
 
     def wrote(self, name: str, size: int) -> None:
         self.used += size - self.sizes.pop(name, 0)

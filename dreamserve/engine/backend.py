@@ -11,7 +11,7 @@ from typing import Any
 
 from dreamserve.engine.blocks import PoolState
 from dreamserve.engine.journal import Journal, Reply
-from dreamserve.errors import StepError
+from dreamserve.errors import Dropped, StepError
 from dreamserve.policy import Adapter, Request
 
 
@@ -34,9 +34,9 @@ class Job:
         with suppress(InvalidStateError):  # given up on already
             self.future.set_result((journal, replace(reply, queue_seconds=self.started_at - self.queued_at)))
 
-    def fail(self, message: str) -> None:
+    def fail(self, error: StepError | Dropped) -> None:
         with suppress(InvalidStateError):
-            self.future.set_exception(StepError(message))
+            self.future.set_exception(error)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Backend(ABC):
     def __init__(self) -> None:
         self.ready: Future[Mapping[Adapter, str]] = Future()  # the identities, once a step would be served
         self.failed: Future[str] = Future()  # the reason, once none ever will be
+        self.draining = False
         self._changed = threading.Condition()
         self._queue: list[Job] = []
         self._running: list[Job] = []
@@ -66,7 +67,9 @@ class Backend(ABC):
         job = Job(journal, request)
         with self._changed:
             if self.failed.done():
-                job.fail(self.failed.result())
+                job.fail(StepError(self.failed.result()))
+            elif self.draining:
+                job.fail(Dropped())
             else:
                 self._queue.append(job)
                 job.future.add_done_callback(lambda _: self._forget(job))
@@ -77,7 +80,27 @@ class Backend(ABC):
         """Why a step would not be served now."""
         if self.failed.done():
             return self.failed.result()
+        if self.draining:
+            return "the server is stopping"
         return None if self.ready.done() else "the model is loading"
+
+    def drain(self) -> None:
+        """Drop the steps that are queued, and accept no more. Those that are running go on."""
+        with self._changed:
+            self.draining = True
+            for job in list(self._queue):
+                job.fail(Dropped())
+
+    def fail(self, reason: str) -> None:
+        """Give up for good, and tell all who wait."""
+        with self._changed:
+            if self._stopped:
+                return
+            self._stopped = True
+            self.failed.set_result(reason)
+            for job in (*self._running, *self._queue):
+                job.fail(StepError(reason))
+            self._changed.notify_all()
 
     def stop(self) -> None:
         with self._changed:
@@ -106,13 +129,3 @@ class Backend(ABC):
             for jobs in (self._queue, self._running):
                 if job in jobs:
                     jobs.remove(job)
-
-    def _fail(self, reason: str) -> None:
-        with self._changed:
-            if self._stopped:
-                return
-            self._stopped = True
-            self.failed.set_result(reason)
-            for job in (*self._running, *self._queue):
-                job.fail(reason)
-            self._changed.notify_all()

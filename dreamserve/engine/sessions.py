@@ -3,27 +3,23 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from dreamserve.engine.backend import Backend
 from dreamserve.engine.journal import Answer, Journal, Record, Reply
 from dreamserve.engine.journal_file import Damaged, NewerFormat
 from dreamserve.engine.store import Store
-from dreamserve.engine.table import Client, Glimpse, Session, SessionTable, key_of
-from dreamserve.errors import Refusal
+from dreamserve.engine.table import UNNAMED_ID, Client, Glimpse, Session, SessionTable, key_of
+from dreamserve.errors import Dropped, Refusal
 from dreamserve.policy import Request
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
-
-
-class Dropped(Exception):
-    """The step never started: its connection closed, or the server is stopping."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,13 @@ class Sessions:
         self.counts: Counter[str] = Counter()  # steps by their history, "retried", and "evicted"
         self._backend, self._store = backend, store
         self._turns: dict[str, _Turns] = {}
-        self._stopping = False
+        # Digests of requests refused to displaced robots. Clients reconnect and send them again by themselves.
+        self._turned_away: deque[str] = deque(maxlen=1024)
 
     async def step(self, client: Client, call: Call) -> Served:
         """Only once the backend is ready. Never cancel it: `disconnect` drops the step if it has not started."""
+        if call.session_id and UNNAMED_ID.fullmatch(call.session_id):
+            raise Refusal(f"'session_id' is {call.session_id!r}, which the server made up; expected your own", "value")
         key = key_of(call.session_id or client.own_id)
         async with self._turn(key) as turns:
             while True:
@@ -81,13 +80,15 @@ class Sessions:
                 start = await self._find_start(client, key, call)
                 if turns.endings == endings:
                     break
-            if not client.open or self._stopping:
+            if not client.open:
                 raise Dropped
             # The request is accepted. Nothing before this line has changed anything.
             self.table.claim(key, client)
             if start.takeover:  # now, so that the other robot's history is gone even if this step fails
                 self._end(key, lost=True)
                 self.table.claim(key, client)
+                with suppress(ValueError):
+                    self._turned_away.remove(call.digest)
             try:
                 if start.session and start.retry:
                     self.table.put(key, start.session)
@@ -138,15 +139,7 @@ class Sessions:
             self.table.disown(key)
             if session := self.table.sessions.get(key):
                 self._backend.release(session.record.journal.episode)
-        if (own := key_of(client.own_id)) not in client.displaced:
-            self._end(own, lost=False, stored=False)
-
-    def stop(self) -> None:
-        """Drop the steps that are queued, and accept no more."""
-        self._stopping = True
-        for client in set(self.table.owners.values()):
-            if client.step:
-                client.step.cancel()
+        self._end(key_of(client.own_id), lost=False, stored=False)
 
     def is_busy(self, key: str) -> bool:
         return key in self._turns
@@ -165,6 +158,7 @@ class Sessions:
 
     async def _find_start(self, client: Client, key: str, call: Call) -> _Start:
         if key in client.displaced:
+            self._turned_away.append(call.digest)
             raise Refusal(
                 f"session_id {call.session_id!r} has been taken over by another connection; give each robot its own id",
                 "ownership",
@@ -177,7 +171,7 @@ class Sessions:
         if owner is not client:
             if session and same_model and session.record.request_digest == call.digest:
                 return _Start(session, retry=True)
-            if owner and await self._is_alive(owner):
+            if call.digest in self._turned_away or (owner and await self._is_alive(owner)):
                 return _Start(loss="another live connection was using its id; give each robot its own", takeover=True)
         if session is None:
             return _Start(loss=loss)
@@ -216,10 +210,10 @@ class Sessions:
         if session is None and (replaced := self.table.sessions.get(key)):
             self._backend.release(replaced.record.journal.episode)
         journal = session.record.journal if session else Journal(self._backend.ready.result()[call.request.adapter])
-        watched = session is not None and session.video_wanted
-        journal, reply = await self._run(
-            client, journal, replace(call.request, return_video=True) if watched else call.request
-        )
+        request = call.request
+        if session and session.video_wanted:  # for one try only, so that a decoder that fails cannot block the robot
+            request, session.video_wanted = replace(request, return_video=True), False
+        journal, reply = await self._run(client, journal, request)
         try:
             video = (
                 None if reply.video is None else await asyncio.to_thread(encode_mp4, reply.video, call.chunk_seconds)
@@ -246,7 +240,7 @@ class Sessions:
             session = session or Session(record, call.glimpse, named=call.session_id is not None)
             session.record, session.glimpse, session.restored = record, call.glimpse, False
             if video:
-                session.video, session.video_wanted = (journal.step, video), False
+                session.video = (journal.step, video)
             for kind in call.conversions.keys() - session.noted:
                 log.info("session %r: %s", record.session_id, call.conversions[kind])
                 session.noted.add(kind)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +19,7 @@ from dreamserve.folder import Folder
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+HUNG_SECONDS = 60
 _SUFFIX = ".journal"
 _UNFINISHED = "journal.unfinished"
 
@@ -31,6 +33,7 @@ class Store:
         self._stale: set[str] = set()  # files that are out of date and could not be deleted
         self._failures = self._dropped = 0
         self._error: str | None = None
+        self._busy_since: float | None = None
 
     async def load(self, key: str) -> Record | None:
         """Raises Damaged or NewerFormat."""
@@ -54,12 +57,32 @@ class Store:
             "error": self._error,
         }
 
+    def is_hung(self) -> bool:
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > HUNG_SECONDS
+
     def close(self) -> None:
+        if self.is_hung():
+            return
         self._thread.shutdown()
+        self._discard_stale()
+        if self._stale:
+            log.error(
+                "%d files in %s are behind their robots: empty it before the next start",
+                len(self._stale),
+                self._folder.path,
+            )
         self._folder.close()
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        def timed() -> T:
+            self._busy_since = time.monotonic()
+            try:
+                return function(*arguments)
+            finally:
+                self._busy_since = None
+
+        return asyncio.get_running_loop().run_in_executor(self._thread, timed)
 
     def _load(self, name: str) -> Record | None:
         if name in self._stale:
@@ -91,8 +114,7 @@ class Store:
             self._discard(name)  # after a restart, the step before must not pass for the session's last
         else:
             self._stale.discard(name)
-            for stale in list(self._stale):
-                self._discard(stale)
+            self._discard_stale()
             if self._error:
                 log.info("sessions are being saved again")
             self._error = None
@@ -115,6 +137,10 @@ class Store:
             return error
         self._stale.discard(name)
         return None
+
+    def _discard_stale(self) -> None:
+        for name in list(self._stale):
+            self._discard(name)
 
     def _is_newer(self, name: str) -> bool:
         with suppress(OSError), open(self._folder.path / name, "rb") as file:

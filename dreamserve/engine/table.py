@@ -1,6 +1,7 @@
 """The sessions in memory, who owns them, and the bound on their count."""
 
 import hashlib
+import re
 import time
 import uuid
 from collections import OrderedDict
@@ -15,6 +16,7 @@ from dreamserve.engine.journal import Record
 from dreamserve.policy import Adapter, Picture
 
 REMEMBERED_EVICTIONS = 65_536
+UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}")  # such a session ends with its socket, whoever names it
 
 
 def key_of(session_id: str) -> str:

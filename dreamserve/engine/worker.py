@@ -53,10 +53,10 @@ class Worker(Backend):
             while not self._stopped:
                 self._serve_next(runner)
         except (StartupError, DeviceLost) as error:
-            self._fail(str(error))
+            self.fail(str(error))
         except BaseException as error:
             log.exception("the worker died")
-            self._fail(f"the worker died: {one_line(error)}")
+            self.fail(f"the worker died: {one_line(error)}")
 
     def _serve_next(self, runner: Runner) -> None:
         job, waiting = self._next_job()
@@ -68,7 +68,7 @@ class Worker(Backend):
                 runner.probe()
         except StepError as error:
             if job:
-                job.fail(str(error))
+                job.fail(StepError(str(error)))
         self._busy_since = None
 
     def _next_job(self) -> tuple[Job | None, list[str]]:
@@ -83,7 +83,7 @@ class Worker(Backend):
         while not self._stopped:
             since = self._busy_since
             if since is not None and time.monotonic() - since > timeout:
-                self._fail(f"a step hung: the device has not answered for {timeout:.0f} s (see --step-timeout)")
+                self.fail(f"a step hung: the device has not answered for {timeout:.0f} s (see --step-timeout)")
             elif runner.partner and (problem := runner.partner.problem()):
-                self._fail(problem)
+                self.fail(problem)
             time.sleep(_WATCH_SECONDS)

@@ -117,6 +117,8 @@ def _pixel_scale(key: str, clips: list[np.ndarray]) -> int:
     low, high = extremes.min(), extremes.max()
     if low < 0 or high > 255:
         raise Refusal(f"{key!r} holds values from {low:g} to {high:g}; expected 0 to 255, or 0 to 1", "value")
+    if 1 < high < 1.5:  # read as levels, such a picture would be black
+        raise Refusal(f"{key!r} holds values up to {high:.9g}; expected 0 to 1, so clip them, or 0 to 255", "value")
     return 255 if clips[0].dtype.kind == "f" and high <= 1 else 1
 
 

@@ -11,7 +11,7 @@ from dreamserve.errors import StartupError
 
 FORMAT = 1
 KIND = "dreamserve recording"
-PATTERN = "[0-9]" * 8 + "T*-*.msgpack"
+PATTERN = "########T######.######Z-".replace("#", "[0-9]") + "[0-9a-f]" * 8 + ".msgpack"  # not a renamed one
 
 
 @dataclass

@@ -41,7 +41,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/healthz")
     @app.get("/health")
     async def health() -> Response:
-        problem = service.problem()
+        problem = service.backend.problem()
         return PlainTextResponse(f"{problem or 'OK'}\n", 503 if problem else 200)
 
     @app.get("/v1/status")

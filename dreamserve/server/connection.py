@@ -11,9 +11,9 @@ from typing import Any
 from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from dreamserve.engine.sessions import Call, Dropped
+from dreamserve.engine.sessions import Call
 from dreamserve.engine.table import Client, Glimpse
-from dreamserve.errors import Refusal, StepError, one_line
+from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.reply import RESET_DONE, handshake, pack_reply
@@ -130,7 +130,7 @@ class Connection:
             robot.chunk_seconds,
         )
         self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
-        await self._wait_until_loaded()
+        await self._wait_until_loaded(self._next_message)
         served = await service.sessions.step(self._client, call)
         record, answer = served.record, served.record.answer
         if served.reply:
@@ -148,14 +148,17 @@ class Connection:
             asked, self._prefers_array, answer.actions, answer.video, server_timing=timing, session=session
         )
 
-    async def _wait_until_loaded(self) -> None:
-        backend = self._service.backend
-        while not backend.ready.done():
-            if backend.failed.done():
-                raise StepError(backend.failed.result())
-            if self._service.stopping or not self._client.open:
+    async def _wait_until_loaded(self, next_message: asyncio.Task[Any]) -> None:
+        backend, ended = self._service.backend, self._service.loading_ended
+        if not ended.is_set():
+            waiting = asyncio.create_task(ended.wait())
+            await asyncio.wait([waiting, next_message], return_when=asyncio.FIRST_COMPLETED)
+            if not self._client.open:
+                waiting.cancel()
                 raise Dropped
-            await asyncio.sleep(0.05)
+            await waiting
+        if not backend.ready.done():
+            raise StepError(backend.failed.result()) if backend.failed.done() else Dropped
 
 
 def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Request, Glimpse]:

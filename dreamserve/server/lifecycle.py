@@ -75,6 +75,9 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         backend = self.service.backend
+        self._watch_the_disk()
+        if backend.ready.done() or backend.failed.done():
+            self.service.loading_ended.set()
         if not self._announced and backend.problem() is None:
             self._announced = True
             log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
@@ -85,10 +88,18 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop accepting, answer the steps that are running, and only then let uvicorn close the sockets with 1012."""
-        self.service.stopping = True
-        self.service.sessions.stop()
+        service = self.service
+        service.backend.drain()
+        service.loading_ended.set()
         for server in self.servers:
             server.close()
-        while self.service.answering and not self.force_exit:
+        while service.answering and not self.force_exit and not service.backend.failed.done():
             await asyncio.sleep(_POLL_SECONDS)
+            self._watch_the_disk()
+        await asyncio.sleep(_POLL_SECONDS)  # for the errors of a failure to leave
         await super().shutdown(sockets)
+
+    def _watch_the_disk(self) -> None:
+        """A disk that refuses costs only durability, but one that hangs holds up every named session."""
+        if self.service.store and self.service.store.is_hung():
+            self.service.backend.fail(f"the disk of {self.service.config.state_dir} has stopped answering")

@@ -1,5 +1,6 @@
 """What the socket and the routes share."""
 
+import asyncio
 import time
 from collections import Counter, deque
 from importlib.metadata import version
@@ -30,11 +31,7 @@ class Service:
         self.recent_steps: deque[dict[str, Any]] = deque(maxlen=240)
         self.connections = 0
         self.answering = 0  # requests between their arrival and their reply
-        self.stopping = False
-
-    def problem(self) -> str | None:
-        """Why a step would not be served now."""
-        return self.backend.problem() or ("the server is stopping" if self.stopping else None)
+        self.loading_ended = asyncio.Event()  # in success, failure or a stop; wakes requests in their order of arrival
 
     def observe(self, reply: Reply, history: str, seconds: float) -> None:
         self.metrics.observe(reply, seconds)
@@ -47,7 +44,7 @@ class Service:
         load, counts, policy = self.backend.load(), self.sessions.counts, self.policy
         status = {
             "version": VERSION,
-            "problem": self.problem(),
+            "problem": self.backend.problem(),
             "model": {"name": self.config.model_name, "trained": policy.trained, "identity": self._identity(None)},
             "robot": policy.robots[None].describe(),
             "adapters": {

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dreamserve.engine import journal_file
+from dreamserve.engine import journal_file, store
 from dreamserve.engine.table import key_of
 from dreamserve.errors import StartupError
 from tests.support.episodes import DATA, DROID
@@ -166,3 +166,39 @@ def test_the_reply_waits_for_the_disk_and_the_worker_does_not(serve, chunks, tmp
     may_finish.set()
     chunks.check(0, named.receive())
     assert file_of(tmp_path, "arm").exists()
+
+
+def test_a_file_that_fell_behind_is_deleted_at_the_stop(chunks, tmp_path, monkeypatch):
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    with serving(DROID, state_dir=tmp_path) as server:
+        robot = server.robot()
+        chunks.play(robot, [0], session_id="arm")
+        with monkeypatch.context() as patch:
+            for name in ("open", "unlink"):
+                patch.setattr(os, name, read_only)
+            chunks.play(robot, [1], session_id="arm")
+        assert file_of(tmp_path, "arm").exists()
+    assert not file_of(tmp_path, "arm").exists()
+
+
+def test_saving_resumes_when_the_folder_is_removed(evicted, chunks):
+    server, robot, file = evicted
+    shutil.rmtree(file.parent)
+    chunks.play(robot, [0], session_id="another")
+    assert [*file.parent.iterdir()] == [file_of(file.parent, "another")] and server.status()["state_dir"]["files"] == 1
+    with pytest.raises(StartupError, match="in use"):
+        store.Store(file.parent, 1)
+
+
+def test_a_disk_that_hangs_stops_the_server(serve, chunks, tmp_path, monkeypatch):
+    server, answers = serve(state_dir=tmp_path), threading.Event()
+    monkeypatch.setattr(store, "HUNG_SECONDS", 0.2)
+    monkeypatch.setattr(os, "fsync", lambda _: answers.wait(PATIENCE))
+    robot = server.robot()
+    robot.send(chunks.requests[0] | {"session_id": "arm"})
+    wait_for(lambda: server.http("/health") == (503, f"the disk of {tmp_path} has stopped answering\n".encode()))
+    assert robot.close_code() == 1012
+    server.thread.join()
+    answers.set()

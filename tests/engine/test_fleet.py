@@ -163,3 +163,19 @@ def test_without_the_flag_ray_is_never_imported(chunks):
         assert "replicas" not in server.status()
     command = [sys.executable, "-c", program, "serve", DROID, "--port", "0", "--replicas", "2"]
     assert "'fleet' extra" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@pytest.mark.slow
+@in_namespace
+def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no_restart(chunks):
+    with serve_process(DROID, *FLEET, "--step-timeout", 3600) as server:
+        hung, working = (replica["pid"] for replica in replicas(server))
+        os.kill(hung, signal.SIGSTOP)
+        three_robots(server)
+
+        robot = server.robot()
+        robot.send(chunks.requests[0] | {"sampling_params": {"steps": 16}, "return_video": True})
+        os.kill(freeze_mid_step(server, among={working}), signal.SIGKILL)
+        wait_for(lambda: server.status()["queue"]["waiting"])
+        server.process.terminate()
+        assert (robot.close_code(), server.process.wait(PATIENCE)) == (1012, 0)

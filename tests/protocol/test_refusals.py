@@ -55,6 +55,8 @@ REFUSALS = {
     "no frames": ({WRIST: np.zeros((0, 180, 320, 3), np.uint8)}, WRIST, "empty"),
     "negative pixels": ({WRIST: FRAME / 127.5 - 1}, WRIST, "-0.9", "0 to 255"),
     "pixels above 255": ({WRIST: FRAME.astype(np.uint16) * 256}, WRIST, "0 to 255"),
+    "floats just above 1": ({WRIST: FRAME / FRAME.max() * 1.0000001}, WRIST, "1.0000001", "clip"),
+    "an id that the server made up": ({"session_id": "unnamed-" + "0" * 32}, "'session_id'", "made up"),
     "a grey frame": ({WRIST: FRAME[..., 0]}, WRIST, "(180, 320)", "(180, 320, 3)"),
     "a depth picture": ({WRIST: png(8, 8, "I;16")}, WRIST, "depth"),
     "bytes that are no picture": ({WRIST: b"GIF89a"}, WRIST, "JPEG or PNG"),

@@ -79,7 +79,7 @@ def test_an_episode_goes_on_across_a_restart_and_keeps_its_adapter(tmp_path, cap
 
 
 def test_the_budget_deletes_the_oldest_episodes_and_then_drops_steps(serve, tmp_path):
-    shutil.copy(FORMAT_1, kept := tmp_path / "my baseline.msgpack")
+    shutil.copy(FORMAT_1, kept := tmp_path / f"{FORMAT_1.stem}-keep.msgpack")
     server = serve(record=tmp_path, record_budget="1.2MB")  # two single-frame requests
     robot = server.robot()
     for name in "abc":
@@ -89,7 +89,7 @@ def test_the_budget_deletes_the_oldest_episodes_and_then_drops_steps(serve, tmp_
     status = server.status()["recording"]
     assert (status["written"], status["files_deleted"], status["dropped"]) == (3, 1, 1)
     assert status["bytes"] == sum(file.stat().st_size for file in tmp_path.iterdir() if file != kept) < 1.2e6
-    assert [episode.header["session_id"] for episode in open_recording(tmp_path)] == ["b", "c", "arm"]
+    assert sorted(episode.header["session_id"] for episode in open_recording(tmp_path)) == ["arm", "b", "c"]
 
 
 def test_a_disk_that_hangs_or_fails_costs_no_step(serve, tmp_path, monkeypatch, droid, capsys):

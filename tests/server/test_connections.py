@@ -122,6 +122,12 @@ def test_two_live_robots_with_one_id_never_share_history(serve, chunks, tmp_path
     assert "'arm' has been taken over" in first.refused(chunks.requests[2] | {"session_id": "arm"})
     assert OTHER.play(second, [2], session_id="arm") == ["kept"]
 
+    # Some clients reconnect and resend by themselves, and by then the other robot may have left.
+    second.close()
+    wait_for(lambda: server.status()["connections"] == 0)
+    session = server.robot().ask(chunks.requests[2] | {"session_id": "arm"})["session"]
+    assert (session["history"], session["step"]) == ("lost", 1)
+
 
 def test_an_owner_that_answers_no_ping_is_closed_and_its_session_continues(serve, chunks, monkeypatch):
     monkeypatch.setattr(transport, "PONG_SECONDS", 0.2)
@@ -187,6 +193,23 @@ def test_while_the_model_loads_the_handshake_comes_and_the_reply_waits(serve, ch
     may_load.set()
     chunks.check(0, patient.receive())
     assert server.http("/healthz")[0] == 200 and server.status()["steps"]["new"] == 1
+
+
+def test_requests_held_during_loading_keep_their_order(serve, chunks, monkeypatch):
+    """Or a socket that a robot has given up on would count as the retry, and take the session from it."""
+    may_load, load, held = threading.Event(), DreamZeroPolicy.load, []
+    monkeypatch.setattr(DreamZeroPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
+    wait = connection.Connection._wait_until_loaded
+    monkeypatch.setattr(connection.Connection, "_wait_until_loaded", lambda *given: held.append(1) or wait(*given))
+    server, robots = serve(wait=False), []
+    for number in range(12):
+        robots.append(server.robot())
+        robots[-1].send(chunks.requests[0] | {"session_id": number // 2})
+        wait_for(lambda: len(held) == len(robots))
+    may_load.set()
+    for number, retrying in enumerate(robots[1::2]):
+        chunks.check(0, retrying.receive())
+        assert chunks.play(retrying, [1], session_id=number) == ["kept"]
 
 
 def test_connections_have_a_bound(serve, chunks, monkeypatch):

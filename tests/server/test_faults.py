@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from dreamserve.engine import worker
+from dreamserve.engine.table import key_of
 from dreamserve_dreamzero.call import Call
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
@@ -57,6 +58,17 @@ def test_a_failed_step_costs_only_its_own_blocks(serve, chunks, monkeypatch, fau
     assert server.http("/health")[0] == 200
     assert chunks.play(server.robot(), [2], session_id="arm") == ["rebuilt"]
     assert OTHER.play(bystander, [1]) == ["kept"]
+
+
+def test_a_video_that_an_operator_asked_for_cannot_block_the_robot(serve, chunks):
+    server = serve()
+    robot = server.robot()
+    chunks.play(robot, [0], session_id="arm")
+    server.service.backend.runner.model.network.vae.decode = raising(torch.OutOfMemoryError())
+    assert server.http(f"/ui/data/sessions/{key_of('arm')}/video", "POST")[0] == 204
+    robot.send(chunks.requests[1] | {"session_id": "arm"})
+    assert "OutOfMemoryError" in robot.error(1011)
+    assert chunks.play(server.robot(), [1], session_id="arm") == ["rebuilt"]
 
 
 def lose_the_device(server):

@@ -92,7 +92,7 @@ def serving(model, *, wait=True, patience=PATIENCE, **settings):
     with server.in_background() as running.thread, running.robots:
         if wait:
             wait_for(lambda: service.backend.ready.done() or service.backend.failed.done(), patience)
-            assert service.problem() is None, service.problem()
+            assert service.backend.problem() is None, service.backend.problem()
         yield running
 
 

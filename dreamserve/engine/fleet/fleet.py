@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from dreamserve.engine.backend import Backend, Job, Load
 from dreamserve.engine.blocks import PoolState
 from dreamserve.engine.fleet.actor import Loaded
 from dreamserve.engine.fleet.routing import Seat, Waiting, choose
-from dreamserve.errors import StartupError, StepError, one_line
+from dreamserve.errors import Dropped, StartupError, StepError, one_line
 from dreamserve.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class _Replica:
     loaded: Loaded | None = None
     seat: Seat | None = None  # while it is ready
     stepping: bool = False  # a step has been sent to it
+    unanswered_since: float = math.inf  # of its heartbeat
     pool: PoolState = _NO_POOL
     releases: list[str] = field(default_factory=list)
     failed_loads: int = 0
@@ -110,7 +112,7 @@ class Fleet(Backend):
         except BaseException as error:
             if not self._stopped:
                 log.exception("the thread of replica %d died", replica.index)
-            self._fail(f"the fleet failed: {one_line(error)}")
+            self.fail(f"the fleet failed: {one_line(error)}")
 
     def _call(self, replica: _Replica, timeout: float | None, method: str, *arguments: Any) -> Any:
         try:
@@ -169,13 +171,15 @@ class Fleet(Backend):
     def _fail_if_hopeless(self, replica: _Replica) -> None:
         hopeless = [other.state == "refused" or other.failed_loads >= _LOAD_ATTEMPTS for other in self._replicas]
         if all(hopeless) or (any(hopeless) and not self.ready.done()):
-            self._fail(f"replica {replica.index} cannot serve: {replica.reason}")
+            self.fail(f"replica {replica.index} cannot serve: {replica.reason}")
 
     def _serve_next(self, replica: _Replica, seat: Seat, timeout: float) -> None:
         job, releases = self._next_job(replica, seat)
         try:
             # Before every step too, so that a request is not blamed for a replica that was dead already.
+            replica.unanswered_since = time.monotonic()
             self._update(replica, seat, self._call(replica, timeout, "release", releases))
+            replica.unanswered_since = math.inf
             if job:
                 with self._changed:
                     waiting = [queued.journal.episode for queued in self._queue]
@@ -187,13 +191,13 @@ class Fleet(Backend):
         except StepError as error:
             self._update(replica, seat, replica.pool, finished=True)  # the next heartbeat corrects the pool
             if job:
-                job.fail(str(error))
+                job.fail(StepError(str(error)))
         except _ReplicaDown as down:
             if job:
                 self._requeue(job, str(down), blamed=replica.stepping)
             raise
         finally:
-            replica.stepping = False
+            replica.stepping, replica.unanswered_since = False, math.inf
 
     def _next_job(self, replica: _Replica, seat: Seat) -> tuple[Job | None, list[str]]:
         """Returns without a job when there are blocks to release, or it is time for a heartbeat."""
@@ -207,7 +211,9 @@ class Fleet(Backend):
             return job, releases
 
     def _route(self, replica: _Replica, seat: Seat) -> Job | None:
-        seats = [other.seat for other in self._replicas if other.seat]
+        # No step is left for a replica that is late with its heartbeat, long before it counts as hung.
+        late = time.monotonic() - _HEARTBEAT_SECONDS
+        seats = [other.seat for other in self._replicas if other.seat and other.unanswered_since > late]
         queue = (
             Waiting(job.journal.episode, self._policy.blocks(job.journal.arrays, job.request, 1).reused)
             for job in self._queue
@@ -234,8 +240,10 @@ class Fleet(Backend):
             job.deaths += blamed
             if job.deaths >= 2:
                 job.fail(
-                    f"two replicas went down while running this step, so it is not tried again; the last: {reason}"
+                    StepError(f"two replicas went down under this step, so it is not tried again; the last: {reason}")
                 )
+            elif self.draining:
+                job.fail(Dropped())
             elif job in self._running:
                 self._running.remove(job)
                 self._queue.insert(0, job)
