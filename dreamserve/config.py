@@ -104,7 +104,7 @@ class Config:
     compile: bool | None = _setting(_switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
     kv_blocks: int | None = _setting(whole_number(1), "the pool's size (default: what fits)", runs_model=True)
     max_sessions: int = _setting(whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True)
-    step_timeout: int | None = _setting(whole_number(1), "seconds until a step is hung (default: 20 steps, or 60)")
+    step_timeout: int | None = _setting(whole_number(1), "seconds until a step is hung (default: from warm-up)")
     replicas: int | None = _setting(whole_number(1), "run this many copies of the model on Ray")
 
     host: str = _setting(_text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")

@@ -137,6 +137,8 @@ class Policy(ABC):
     trained = True
     # Names from ModelOptions, and any of "fp8", "ranks" and "return_video".
     supports: frozenset[str] = frozenset()
+    # Changes to the recipe's defaults that warm-up also runs, so that no request meets code that is not compiled.
+    warm_up_sampling: Sequence[Mapping[str, Any]] = ()
     assumptions: Sequence[str] = ()  # what a dry opening could not read, in words
 
     @abstractmethod

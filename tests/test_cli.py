@@ -4,14 +4,16 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 import torch
 
-from tests.support.checkpoints import copy_checkpoint
+from tests.support.checkpoints import copy_checkpoint, open_model
 from tests.support.episodes import DROID
 from tests.support.servers import run_command, serve_process
 
@@ -95,6 +97,17 @@ def test_a_hub_model_downloads_only_what_is_needed_and_then_serves_offline(hub, 
         ) as server:
             chunks.play(server.robot(), [0])
     assert downloads - small == {"tokenizer/tokenizer.json", *(shard.name for shard in DROID.glob("*.safetensors"))}
+
+
+def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, monkeypatch):
+    revision = "66cb9e7e85526fe440a945569e42c72fb6cbc0ad"
+    model = copy_checkpoint("droid", tmp_path / "models--owner--model" / "snapshots" / COMMIT)
+    shutil.move(model / "tokenizer", tmp_path / "models--google--umt5-xxl" / "snapshots" / revision)
+    (refs := tmp_path / "models--owner--model" / "refs").mkdir()
+    (refs / "main").write_text(COMMIT)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert huggingface_hub.is_offline_mode()
+    assert open_model("owner/model").blueprint.tokenize("the cup") == open_model(DROID).blueprint.tokenize("the cup")
 
 
 def test_bench_writes_its_figures_and_a_trace(tmp_path):

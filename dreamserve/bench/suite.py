@@ -106,14 +106,14 @@ def _time_socket(config: Config, runner: Runner, pace: Pace, robots: int, steps:
     policy, robot = runner.policy, runner.policy.robots[None]
     log.info("timing robots through the socket")
     figures: dict[str, Any] = {"request_bytes": len(request_frame(robot, "bench"))}
-    with serving(config, policy, _Borrower(lambda: (runner, pace))) as url:
+    with serving(config, policy, _Borrower(lambda: runner, lambda _: pace)) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
             figures["page_open"] = time_one_robot(url, robot, steps)
         figures["many"] = time_many_robots(url, robot, robots, max(steps // _ROUNDS, 4), _ROUNDS)
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(replace(config, record=Path(folder)), policy, _Borrower(lambda: (runner, pace))) as url,
+        serving(replace(config, record=Path(folder)), policy, _Borrower(lambda: runner, lambda _: pace)) as url,
     ):
         figures["recording"] = time_one_robot(url, robot, steps)
     return figures

@@ -19,10 +19,12 @@ class Machine:
     kind: Literal["cpu", "gpu", "shared"]  # shared: one memory for the CPU and the GPU, as on a DGX Spark
     name: str
     memory_bytes: int  # on each device
+    before_context: bool = False  # CUDA's context has yet to take its share of that
 
 
 def imagined_gpus(count: int, memory_bytes: int) -> Machine:
-    return Machine(tuple(torch.device("cuda", index) for index in range(count)), "gpu", "a GPU", memory_bytes)
+    devices = tuple(torch.device("cuda", index) for index in range(count))
+    return Machine(devices, "gpu", "a GPU", memory_bytes, before_context=True)
 
 
 def inspect_machine(names: tuple[str, ...]) -> Machine:
@@ -38,7 +40,8 @@ def inspect_machine(names: tuple[str, ...]) -> Machine:
         properties = torch.cuda.get_device_properties(devices[0])
         if properties.is_integrated:
             # CUDA's own figure counts the page cache as used, and that is large after reading a checkpoint.
-            return Machine(devices, "shared", properties.name, max(host_memory() - _LEFT_TO_THE_SYSTEM, 0))
+            memory = max(host_memory() - _LEFT_TO_THE_SYSTEM, 0)
+            return Machine(devices, "shared", properties.name, memory, before_context=True)
         return Machine(devices, "gpu", properties.name, min(torch.cuda.mem_get_info(device)[0] for device in devices))
     except RuntimeError as error:
         raise StartupError(f"cannot use {','.join(names)}: {one_line(error)}") from error

@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +19,7 @@ from dreamserve.config import Config
 from dreamserve.engine.machine import use_device
 from dreamserve.engine.plan import Plan
 from dreamserve.engine.storage import Storage
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import CompileError, StartupError, one_line
 from dreamserve.families import open_policy
 from dreamserve.policy import Adapter, Arrays, Request
 
@@ -26,6 +27,7 @@ from dreamserve.policy import Adapter, Arrays, Request
 class Partner:
     def __init__(self, config: Config, plan: Plan) -> None:
         self._config, self._plan = config, plan
+        self._stopped = False
         self._folder = tempfile.mkdtemp(prefix="dreamserve-")
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -51,7 +53,7 @@ class Partner:
     def problem(self) -> str | None:
         """Safe to ask while the runner's thread is stuck in a collective."""
         code = self._process.exitcode
-        return None if code is None else f"the second device's process died with status {code}"
+        return None if code is None or self._stopped else f"the second device's process died with status {code}"
 
     def restarted_eagerly(self) -> "Partner":
         self.stop()
@@ -61,6 +63,7 @@ class Partner:
         return partner
 
     def stop(self) -> None:
+        self._stopped = True
         self._process.kill()
         self._process.join(10)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -93,7 +96,11 @@ def _follow(config: Config, plan: Plan, folder: str, pipe: Connection) -> None:
         _join_group(placement.device, folder, rank=1)
         while True:
             arrays, request, blocks, filled = pipe.recv()
-            model.step(arrays, request, storage.lease(blocks, filled, lambda _: nullcontext()))
+            try:
+                model.step(arrays, request, storage.lease(blocks, filled, lambda _: nullcontext()))
+            except CompileError:
+                time.sleep(120)  # the runner is likely to fail alike, and then replaces this process with an eager one
+                raise
 
 
 def _exit_with_parent() -> None:

@@ -11,7 +11,8 @@ from dreamserve.errors import StartupError
 from dreamserve.policy import Footprint, Placement, Policy
 from dreamserve.units import format_bytes
 
-_CUDA_RUNTIME_BYTES = 3 << 29  # the context, kernels, and the workspaces of cuBLAS and cuDNN
+_CUDA_CONTEXT_BYTES = 1 << 29
+_CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
 _CPU_POOL_BYTES = 256 << 20
 _SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's too
 
@@ -42,7 +43,8 @@ class Plan:
 
     @property
     def reserve_bytes(self) -> int:
-        return self.footprint.working_bytes + (0 if self.machine.kind == "cpu" else _CUDA_RUNTIME_BYTES)
+        workspace = 0 if self.machine.kind == "cpu" else _CUDA_WORKSPACE_BYTES
+        return self.footprint.working_bytes + workspace + (_CUDA_CONTEXT_BYTES if self.machine.before_context else 0)
 
     @property
     def room_bytes(self) -> int:

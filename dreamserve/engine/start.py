@@ -8,7 +8,7 @@ from dreamserve.engine.backend import Backend
 from dreamserve.engine.machine import inspect_machine
 from dreamserve.engine.plan import Plan, make_plan
 from dreamserve.engine.runner import Runner
-from dreamserve.engine.warmup import Pace, warm_up
+from dreamserve.engine.warmup import warm_up
 from dreamserve.engine.worker import Worker
 from dreamserve.policy import Policy
 
@@ -24,14 +24,14 @@ def make_backend(config: Config, policy: Policy) -> Backend:
 
         return Fleet(config, policy, actors)
     plan = make_plan(policy, config, inspect_machine(config.device)).check()
-    return Worker(partial(load_runner, policy, plan, config), config.step_timeout)
+    return Worker(partial(load_runner, policy, plan, config), warm_up, config.step_timeout)
 
 
-def load_runner(policy: Policy, plan: Plan, config: Config) -> tuple[Runner, Pace]:
+def load_runner(policy: Policy, plan: Plan, config: Config) -> Runner:
     for line in plan.describe():
         log.info("%s", line)
     runner = Runner(policy, plan, config)
     for adapter, identity in runner.model.identities.items():
         name = f"the adapter {adapter}" if adapter else config.model_name
         log.info("loaded %s for %s, with identity %s", name, policy.robots[adapter].name, identity[:16])
-    return runner, warm_up(runner)
+    return runner

@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 class Pace:
     step_seconds: float  # a window's longest call, with its rebuild
     rebuild_seconds_per_block: float
+    offloaded: bool  # part of the model runs on the host, which can take minutes over a new input
 
     def timeout(self, chosen: float | None) -> float:
         """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video."""
-        return chosen or max(60, 20 * self.step_seconds)
+        return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
 
 
 def warm_up(runner: Runner) -> Pace:
@@ -62,20 +63,25 @@ def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
         return arrays
 
     last = walk_window(runner.policy, adapter, runner.plan.placement.ranks, step)[-1]
+    kept = replies[-1]
+    for sampling in runner.policy.warm_up_sampling if runner.plan.placement.compile else ():
+        step(last._replace(request=replace(last.request, sampling={**last.request.sampling, **sampling})))
     with torch.inference_mode():
         runner.storage.fill(blocks, float("nan"))  # a rebuild that reads what it has not written cannot pass
     if with_video and "return_video" in runner.policy.supports:  # the decoder counts towards the peak
         last = last._replace(request=replace(last.request, return_video=True))
     step(last, filled=False)
 
-    kept, rebuilt = replies[-2:]
+    rebuilt = replies[-1]
     if not np.array_equal(kept.actions, rebuilt.actions):
         difference = np.abs(kept.actions - rebuilt.actions).max()
         raise StartupError(
             f"the warm-up failed: a rebuilt session's actions differ from a kept one's by {difference:.2g}, so a "
             "kernel on this device is not deterministic; try --compile false"
         )
-    return Pace(rebuilt.seconds, rebuilt.stages.get("rebuild", 0) / max(last.need.reused, 1))
+    return Pace(
+        rebuilt.seconds, rebuilt.stages.get("rebuild", 0) / max(last.need.reused, 1), runner.plan.placement.offload
+    )
 
 
 def check_peak_memory(runner: Runner, peak_bytes: int) -> None:

@@ -1,11 +1,13 @@
 """One thread that owns the device, and a second that watches it."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 
 from dreamserve.engine.backend import Backend, Job, Load
+from dreamserve.engine.machine import use_device
 from dreamserve.engine.runner import Runner
 from dreamserve.engine.warmup import Pace
 from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
@@ -17,9 +19,12 @@ _WATCH_SECONDS = 0.2
 
 
 class Worker(Backend):
-    def __init__(self, load: Callable[[], tuple[Runner, Pace]], step_timeout: float | None = None) -> None:
+    def __init__(
+        self, load: Callable[[], Runner], warm_up: Callable[[Runner], Pace], step_timeout: float | None = None
+    ) -> None:
         super().__init__()
-        self._load, self._step_timeout = load, step_timeout
+        self._load, self._warm_up, self._step_timeout = load, warm_up, step_timeout
+        self._timeout = math.inf
         self.runner: Runner | None = None
         self._busy_since: float | None = None
 
@@ -45,10 +50,10 @@ class Worker(Backend):
 
     def _work(self) -> None:
         try:
-            runner, pace = self._load()
-            self.runner = runner
-            timeout = pace.timeout(self._step_timeout)
-            threading.Thread(target=self._watch, args=(runner, timeout), name="watchdog", daemon=True).start()
+            runner = self.runner = self._load()
+            use_device(runner.plan.placement.device)
+            threading.Thread(target=self._watch, args=(runner,), name="watchdog", daemon=True).start()
+            self._timeout = self._warm_up(runner).timeout(self._step_timeout)
             self.ready.set_result(runner.model.identities)
             while not self._stopped:
                 self._serve_next(runner)
@@ -79,9 +84,9 @@ class Worker(Backend):
                     return job, [queued.journal.episode for queued in self._queue]
         return None, []
 
-    def _watch(self, runner: Runner, timeout: float) -> None:
+    def _watch(self, runner: Runner) -> None:
         while not self._stopped:
-            since = self._busy_since
+            since, timeout = self._busy_since, self._timeout
             if since is not None and time.monotonic() - since > timeout:
                 self.fail(f"a step hung: the device has not answered for {timeout:.0f} s (see --step-timeout)")
             elif runner.partner and (problem := runner.partner.problem()):

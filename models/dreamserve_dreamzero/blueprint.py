@@ -76,6 +76,11 @@ def read_blueprint(checkpoint: Checkpoint, options: ModelOptions) -> Blueprint:
     variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings.head, sizes, embodiment))}
     for name, own in zip(adapters, adapter_embodiments, strict=True):
         variants[name] = _read_adapter(adapters[name], adapter_settings[name], own, network, variants[None].window)
+        if any(merged) and not _is_adapter_only(adapter_settings[name]):
+            raise StartupError(
+                f"{adapters[name].name} is a full save, and would be stacked on the LoRA of {checkpoint.name}; "
+                "serve their base, with each as an --adapter"
+            )
         named = adapter_settings[name].training.get("pretrained_model_path", str, "")
         if not _same_model(named, checkpoint.name):
             log.warning(

@@ -100,7 +100,14 @@ def read_embodiment(settings: Settings, name: str, template: str | None) -> Embo
     action_normalizers = tuple(_read_normalizer(metadata, key, modes, training) for key in action_keys)
 
     state_widths = {field.key: field.width for field in state}
-    offsets = training.get("relative_action_keys", list, []) if training.get("relative_action", bool, False) else []
+    offsets = []
+    if training.get("relative_action", bool, False):
+        # Without a list, training makes up its own, and NVIDIA's server then sends offsets as if they were positions.
+        if "relative_action_keys" not in training:
+            training.fail(
+                "relative_action_keys", "is not set, though relative_action is; list the keys trained as offsets"
+            )
+        offsets = training.get("relative_action_keys", list)
     actions = []
     for key, normalizer in zip(action_keys, action_normalizers, strict=True):
         short = key.removeprefix("action.")

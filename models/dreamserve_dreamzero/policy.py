@@ -40,6 +40,7 @@ class DreamZeroPolicy(Policy):
         {"steps", "tokenizer", "embodiment", "prompt_template", "base", "adapters", "noise", "layers"}
         | {"fp8", "ranks", "return_video"}
     )
+    warm_up_sampling = ({"steps": (0, 1)},)  # a pass with both branches and a pass with one, whatever --steps is
 
     def __init__(self, blueprint: Blueprint, options: ModelOptions) -> None:
         self.blueprint, self._options = blueprint, options

@@ -1,6 +1,7 @@
 """From a robot's instruction to token ids."""
 
 import html
+import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError, one_line
 from dreamserve_dreamzero.sizes import TEXT_ROWS
+
+log = logging.getLogger(__name__)
 
 Tokenize = Callable[[str], list[int]]  # at most TEXT_ROWS ids, the end token last
 
@@ -30,8 +33,12 @@ def find_tokenizer(chosen: str | None, checkpoints: Sequence[Checkpoint]) -> Pat
     if chosen is None:
         for checkpoint in checkpoints:
             for folder in ("tokenizer", _UMT5):  # a Wan folder has the second
-                if path := checkpoint.find(f"{folder}/tokenizer.json"):
-                    return path
+                try:
+                    if path := checkpoint.find(f"{folder}/tokenizer.json"):
+                        return path
+                except StartupError:  # a downloaded model must start without the hub
+                    log.warning("the hub cannot be asked whether %s has a tokenizer of its own", checkpoint.name)
+                    break
     elif Path(chosen).expanduser().is_file():
         return Path(chosen).expanduser()
     name = chosen or _UMT5

@@ -47,6 +47,11 @@ def is_plain_wan(checkpoint: Checkpoint) -> bool:
 def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
     """A Wan folder's tensors, under the names that they have in DreamZero."""
     tensors = {f"model.{name}": stored for name, stored in _sharded(checkpoint, "diffusion_pytorch_model").items()}
+    if not any(name.startswith("model.img_emb.") for name in tensors):
+        raise StartupError(
+            f"{checkpoint.name} has no image layers (img_emb), as is the case for Wan2.2. Training made them at random "
+            "and an adapter-only save leaves them out; save with save_lora_only=false, or use a DreamZero base"
+        )
     for prefix, file in (
         ("text_encoder.", "models_t5_umt5-xxl-enc-bf16.pth"),
         ("image_encoder.model.", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"),

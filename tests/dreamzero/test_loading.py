@@ -96,6 +96,7 @@ def test_an_index_cannot_point_outside_the_checkpoint(folder):
         (CONFIG, lambda head: head["diffusion_model_cfg"], "num_heads", 3),
         (CONFIG, lambda head: head["diffusion_model_cfg"], "sink_size", 1),
         (CONFIG, lambda head: head["vae_cfg"], "_target_", "os.system"),
+        (CONF, lambda conf: conf, "relative_action_keys", None),
         (CONF, lambda conf: conf, "relative_action_per_horizon", True),
         (CONF, lambda conf: transform(conf, "DreamTransform"), "formalize_language", True),
         (CONF, lambda conf: transform(conf, "VideoResize"), "interpolation", "cubic"),

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import StartupError
@@ -123,6 +123,19 @@ def test_a_full_save(adapter, base_layer):
     assert_gives_the_lora_episode(make_runner(DROID, adapter=[f"a={adapter}"]), adapter="a")
     with pytest.raises(StartupError, match="--base would have no effect"):
         open_model(adapter, base=DROID)
+
+
+def test_a_full_save_is_not_stacked_on_a_served_lora(adapter):
+    make_full_save(adapter, base_layer=True)
+    with pytest.raises(StartupError, match="stacked"):
+        open_model(adapter, adapter=[f"a={adapter}"])
+
+
+def test_a_wan_without_image_layers_cannot_be_a_base(wan):
+    file = wan / "diffusion_pytorch_model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items() if "img" not in name}, file)
+    with pytest.raises(StartupError, match="save_lora_only=false"):
+        open_model(LORA, base=wan)
 
 
 def test_a_full_save_of_another_base_cannot_share_this_one(adapter):

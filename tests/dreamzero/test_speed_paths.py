@@ -44,7 +44,7 @@ def check_episode(runner, name, **keys):
         recorded.check(call, actions)
 
 
-@pytest.mark.parametrize("settings", [{"adapter": ADAPTER}, {"dtype": "fp8"}], ids=["adapters", "fp8"])
+@pytest.mark.parametrize("settings", [{"adapter": ADAPTER}, {"dtype": "fp8", "steps": "0"}], ids=["adapters", "fp8"])
 def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
     graphs = []
     runner = compiled_runner(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward, **settings)

@@ -95,6 +95,12 @@ def test_plan_exits_non_zero_if_no_window_fits(capsys):
     assert "pool: 0 blocks" in capsys.readouterr().out
 
 
+def test_a_measured_gpu_has_paid_for_its_context_already(plan_14b):
+    """A 32 GiB card has about 31 GiB free once it has."""
+    card = Machine((torch.device("cuda", 0),), "gpu", "a card", 31 * GIB)
+    assert plan_14b(card, dtype="fp8").check().pool_blocks == 14
+
+
 def test_two_gpus_each_hold_one_branch(plan_14b):
     assert plan_14b(imagined_gpus(2, 80 * GIB)).footprint.window_blocks == 7
 
@@ -104,7 +110,7 @@ def test_shared_memory_is_sized_from_the_host_and_nothing_is_offloaded(plan_14b,
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=True, name="GB10"))
     monkeypatch.setattr(machine, "host_memory", lambda: 115 * GIB)
     spark = inspect_machine(("cuda",))
-    assert spark == Machine((torch.device("cuda", 0),), "shared", "GB10", 99 * GIB)
+    assert spark == Machine((torch.device("cuda", 0),), "shared", "GB10", 99 * GIB, before_context=True)
     assert plan_14b(spark).pool_blocks == 4 * 14
     crowded = plan_14b(replace(spark, memory_bytes=50 * GIB))
     assert crowded.problem and not crowded.placement.offload

@@ -14,7 +14,7 @@ from dreamserve.engine.machine import inspect_machine
 from dreamserve.engine.plan import make_plan
 from dreamserve.engine.runner import Runner
 from dreamserve.engine.start import load_runner
-from dreamserve.engine.warmup import Pace
+from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.errors import DeviceLost
 from dreamserve.families import open_policy
 from dreamserve.policy import Adapter, Request
@@ -50,7 +50,8 @@ class RunnerActor:
         config = self._config
         policy = open_policy(config.model_name, config.model_options)
         plan = make_plan(policy, config, inspect_machine(config.device)).check()
-        runner, pace = load_runner(policy, plan, config)
+        runner = load_runner(policy, plan, config)
+        pace = warm_up(runner)
         self._runner = runner
         noise = "the CPU" if config.noise == "cpu" else plan.machine.name
         settings = {"release": version("dreamserve"), "source of noise (see --noise cpu)": noise}
