@@ -35,7 +35,6 @@ class DreamZero(Model):
         self._variants, self._sizes = blueprint.variants, blueprint.sizes
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._cpu_noise = cpu_noise or device.type != "cuda"
-        self._noise_dtype = torch.float32 if cpu_noise else dtype
         self._guidance = Split(placement.rank) if placement.ranks == 2 else Batched()
         if placement.fp8 and not dry:
             probe_fp8(device)
@@ -164,11 +163,12 @@ class DreamZero(Model):
         return pixels.to(self._dtype).transpose(0, 1)
 
     def _noise(self, window: Window, horizon: int, seed: int) -> tuple[Tensor, Tensor]:
-        device = torch.device("cpu") if self._cpu_noise else self._device
+        # A CPU draws float32 whatever the model's dtype, since its bfloat16 numbers change between releases of torch.
+        device, dtype = (torch.device("cpu"), torch.float32) if self._cpu_noise else (self._device, self._dtype)
 
         def draw(*shape: int) -> Tensor:
             generator = torch.Generator(device).manual_seed(seed)
-            return torch.randn(shape, generator=generator, device=device, dtype=self._noise_dtype).to(self._device)
+            return torch.randn(shape, generator=generator, device=device, dtype=dtype).to(self._device)
 
         video = draw(self._sizes.vae.channels, window.chunk_frames, *window.latent_size)
         return video, draw(horizon, self._sizes.transformer.action_dim)

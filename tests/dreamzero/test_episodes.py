@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.checkpoints import needs_cpu_fp8
 from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_reference
 
 
@@ -35,7 +36,7 @@ def test_lora_episode(serve):
     recorded.play(serve(recorded.checkpoint, base=DROID).robot())
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), ("fp8", 0.08)])
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), pytest.param("fp8", 0.08, marks=needs_cpu_fp8)])
 def test_lower_precisions_stay_close(serve, chunks, dtype, bound):
     robot = serve(dtype=dtype).robot()
     errors = [chunks.error(call, robot.ask(request)["actions"]) for call, request in enumerate(chunks.requests)]

@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     editing,
     editing_tensors,
     make_runner,
+    needs_cpu_fp8,
     open_model,
     run_alone,
     transform,
@@ -132,6 +133,7 @@ def test_targets_are_labels_and_the_tokenizer_can_be_named(folder, chunks):
     chunks.check(0, run_alone(make_runner(folder, tokenizer=DROID / "tokenizer"), chunks.requests[:1])[0])
 
 
+@needs_cpu_fp8
 def test_the_identity_follows_the_bytes_and_the_precision_but_not_the_path(folder):
     def identity(model, **settings):
         return make_runner(model, **settings).model.identities[None]

@@ -16,7 +16,7 @@ from dreamserve_dreamzero import encoders, model
 from dreamserve_dreamzero.attention import BACKENDS, rank_backends
 from dreamserve_dreamzero.compilation import Compiler
 from dreamserve_dreamzero.fp8 import Fp8Linear, quantize
-from tests.support.checkpoints import make_runner, read_tensors, run_alone
+from tests.support.checkpoints import make_runner, needs_cpu_fp8, read_tensors, run_alone
 from tests.support.episodes import CHECKPOINTS, DROID, episode
 from tests.support.servers import make_config
 
@@ -44,7 +44,11 @@ def check_episode(runner, name, **keys):
         recorded.check(call, actions)
 
 
-@pytest.mark.parametrize("settings", [{"adapter": ADAPTER}, {"dtype": "fp8", "steps": "0"}], ids=["adapters", "fp8"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"adapter": ADAPTER}, pytest.param({"dtype": "fp8", "steps": "0"}, marks=needs_cpu_fp8)],
+    ids=["adapters", "fp8"],
+)
 def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
     graphs = []
     runner = compiled_runner(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward, **settings)
@@ -99,6 +103,7 @@ def test_the_baseline_computes_the_same_in_twice_the_passes(chunks):
     assert batches[8:] == [1] * 15
 
 
+@needs_cpu_fp8
 def test_fp8_weights_are_quantised_by_row_as_they_load():
     layer = make_runner(DROID, dtype="fp8").model.network.transformer.blocks[0].self_attn.qkv
     stored = read_tensors(DROID)

@@ -13,7 +13,7 @@ from dreamserve.engine.warmup import check_peak_memory
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed
 from dreamserve_dreamzero.lora import LoraLinear
-from tests.support.checkpoints import make_runner, open_model
+from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference
 from tests.support.servers import make_config, run_command
 
@@ -27,7 +27,12 @@ def plan_14b():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"dtype": "bfloat16"}, {"dtype": "fp8", "adapter": [f"a={CHECKPOINTS / 'droid-lora'}"]}]
+    "settings",
+    [
+        {},
+        {"dtype": "bfloat16"},
+        pytest.param({"dtype": "fp8", "adapter": [f"a={CHECKPOINTS / 'droid-lora'}"]}, marks=needs_cpu_fp8),
+    ],
 )
 def test_the_bytes_planned_are_the_bytes_allocated_and_every_block_can_be_reached(settings):
     runner = make_runner(DROID, kv_blocks=17, **settings)

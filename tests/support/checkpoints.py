@@ -4,6 +4,8 @@ import json
 import shutil
 from contextlib import contextmanager
 
+import pytest
+import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
@@ -19,6 +21,7 @@ from tests.support.episodes import CHECKPOINTS
 from tests.support.servers import make_config
 
 CONFIG, CONF, METADATA = "config.json", "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
+needs_cpu_fp8 = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch may lack row-wise FP8 on a CPU")
 
 
 def copy_checkpoint(name, destination):
