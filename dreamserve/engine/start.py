@@ -5,6 +5,7 @@ from functools import partial
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
+from dreamserve.engine.fleet.cluster import start_fleet
 from dreamserve.engine.machine import inspect_machine
 from dreamserve.engine.plan import Plan, make_plan
 from dreamserve.engine.runner import Runner
@@ -17,12 +18,7 @@ log = logging.getLogger(__name__)
 
 def make_backend(config: Config, policy: Policy) -> Backend:
     if config.replicas:
-        from dreamserve.engine.fleet.cluster import start_actors
-
-        actors = start_actors(config, config.replicas)
-        from dreamserve.engine.fleet.fleet import Fleet  # imports Ray, which start_actors must be the first to do
-
-        return Fleet(config, policy, actors)
+        return start_fleet(config, policy, config.replicas)
     plan = make_plan(policy, config, inspect_machine(config.device)).check()
     return Worker(partial(load_runner, policy, plan, config), warm_up, config.step_timeout)
 

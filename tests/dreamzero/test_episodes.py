@@ -7,13 +7,17 @@ from tests.support.checkpoints import needs_cpu_fp8
 from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_reference
 
 
+def play_and_print(recorded, robot):
+    replies = [recorded.check(call, robot.ask(request)) for call, request in enumerate(recorded.requests)]
+    print(f"largest error: {max(recorded.error(call, reply['actions']) for call, reply in enumerate(replies)):.1e}")
+    return [reply["session"] for reply in replies]
+
+
 @pytest.mark.parametrize("name", ["chunks", "single-frames", "uneven-frames", "prompts"])
 def test_droid_episode(droid, name):
     recorded = episode(name)
     with droid.robot() as robot:
-        sessions = [
-            recorded.check(call, robot.ask(request))["session"] for call, request in enumerate(recorded.requests)
-        ]
+        sessions = play_and_print(recorded, robot)
     assert [session["context_frames"] for session in sessions] == recorded.context_frames
     assert [session["step"] for session in sessions] == list(range(1, len(sessions) + 1))
     assert [session["history"] for session in sessions] == ["new"] + ["kept"] * (len(sessions) - 1)
@@ -28,12 +32,12 @@ def test_droid_episode(droid, name):
 )
 def test_episode_on_its_own_server(serve, name):
     recorded = episode(name)
-    recorded.play(serve(recorded.checkpoint, steps=recorded.steps, patience=600).robot())
+    play_and_print(recorded, serve(recorded.checkpoint, steps=recorded.steps, patience=600).robot())
 
 
 def test_lora_episode(serve):
     recorded = episode("lora")
-    recorded.play(serve(recorded.checkpoint, base=DROID).robot())
+    play_and_print(recorded, serve(recorded.checkpoint, base=DROID).robot())
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), pytest.param("fp8", 0.08, marks=needs_cpu_fp8)])

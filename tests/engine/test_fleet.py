@@ -138,6 +138,7 @@ def test_no_robot_notices_a_lost_node():
     assert refused.returncode == 1 and "needs 3 CPUs, and Ray has 2" in refused.stderr
 
     with serve_process(DROID, *FLEET, env=os.environ | {"RAY_ADDRESS": cluster.address}) as server:
+        assert len({replica["node"] for replica in replicas(server)}) == 2
         on_second = psutil.Process(second.all_processes["raylet"][0].process.pid).children(recursive=True)
 
         def lose_the_node():

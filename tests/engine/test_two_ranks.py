@@ -20,8 +20,7 @@ def second_rank(server):
 def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
     adapter = f"tuned={CHECKPOINTS / 'droid-lora'}"
     with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter) as server:
-        episode("prompts").play(server.robot())
-        for name in ("steps-5", "steps-adaptive"):
+        for name in ("prompts", "single-frames", "uneven-frames", *(f"steps-{n}" for n in (5, 6, 7, 16, "adaptive"))):
             episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
         server.robots.close()
 

@@ -1,1 +1,1 @@
-"""Many runners behind one front end, as Ray actors. Imported only with --replicas."""
+"""Many runners behind one front end, as Ray actors. Ray is imported only with --replicas."""

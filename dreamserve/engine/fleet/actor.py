@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
+import ray
+
 from dreamserve.config import Config
 from dreamserve.engine.blocks import PoolState
 from dreamserve.engine.journal import Journal, Reply
@@ -24,7 +26,7 @@ from dreamserve.robot import Robot
 @dataclass(frozen=True)
 class Loaded:
     pid: int
-    host: str
+    node: str
     identities: Mapping[Adapter, str]
     robots: Mapping[Adapter, Robot]
     settings: Mapping[str, str]  # what else decides the actions, by a name fit for a message
@@ -56,9 +58,9 @@ class RunnerActor:
         noise = "the CPU" if config.noise == "cpu" else plan.machine.name
         settings = {"release": version("dreamserve"), "source of noise (see --noise cpu)": noise}
         identities, pool = runner.model.identities, runner.pool.state()
-        host = socket.gethostname()
+        node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
         return Loaded(
-            os.getpid(), host, identities, policy.robots, settings, plan.block_bytes, plan.describe(), pace, pool
+            os.getpid(), node, identities, policy.robots, settings, plan.block_bytes, plan.describe(), pace, pool
         )
 
     def release(self, episodes: Sequence[str]) -> PoolState:

@@ -4,19 +4,19 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from dreamserve.config import Config
-from dreamserve.engine.fleet.actor import RunnerActor
+from dreamserve.engine.backend import Backend
 from dreamserve.errors import StartupError, one_line
 from dreamserve.families import is_built_in
+from dreamserve.policy import Policy
 
 log = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 1 << 30  # only the steps in flight live there, at a few megabytes each
 
 
-def start_actors(config: Config, count: int) -> list[Any]:
+def start_fleet(config: Config, policy: Policy, count: int) -> Backend:
     """Call from the main thread: a Ray that is started here ends with the thread that started it."""
     address = os.environ.get("RAY_ADDRESS", "local")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -26,6 +26,8 @@ def start_actors(config: Config, count: int) -> list[Any]:
         import ray  # after the variables above, which it reads as it is imported
     except ImportError:
         raise StartupError("--replicas needs Ray; install dreamserve with its 'fleet' extra") from None
+    from dreamserve.engine.fleet.actor import RunnerActor
+    from dreamserve.engine.fleet.fleet import Fleet
 
     private = {
         "include_dashboard": False,
@@ -48,7 +50,8 @@ def start_actors(config: Config, count: int) -> list[Any]:
     actor = ray.remote(RunnerActor).options(
         num_cpus=1, num_gpus=int(on_gpus), max_restarts=-1, scheduling_strategy="SPREAD"
     )
-    return [actor.remote(_for_replicas(config, "cuda" if on_gpus else "cpu")) for _ in range(count)]
+    theirs = _for_replicas(config, "cuda" if on_gpus else "cpu")
+    return Fleet(config, policy, [actor.remote(theirs) for _ in range(count)])
 
 
 def _for_replicas(config: Config, device: str) -> Config:

@@ -79,7 +79,7 @@ class Fleet(Backend):
                     "state": replica.state,
                     "reason": replica.reason,
                     "pid": replica.loaded and replica.loaded.pid,
-                    "node": replica.loaded and replica.loaded.host,
+                    "node": replica.loaded and replica.loaded.node,
                     "busy": replica.stepping,
                     "restarts": replica.restarts,
                     "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
@@ -139,11 +139,11 @@ class Fleet(Backend):
                     "refused",
                     f"it differs from the fleet in its {' and '.join(differences)}",
                 )
-                log.error("replica %d on %s is refused: %s", replica.index, loaded.host, replica.reason)
+                log.error("replica %d on %s is refused: %s", replica.index, loaded.node, replica.reason)
                 ray.kill(replica.actor)
                 self._fail_if_hopeless(replica)
                 return
-            log.info("replica %d is ready on %s; %s", replica.index, loaded.host, "; ".join(loaded.plan))
+            log.info("replica %d is ready on %s; %s", replica.index, loaded.node, "; ".join(loaded.plan))
             replica.state, replica.reason, replica.pool = "ready", None, loaded.pool
             replica.seat = Seat(loaded.pace.step_seconds, loaded.pace.rebuild_seconds_per_block, time.monotonic())
             # At the start all must agree, since nothing says which of two that differ is the right one.
