@@ -130,6 +130,7 @@ class Connection:
             robot.chunk_seconds,
         )
         self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
+        await asyncio.sleep(0)  # a close that has come already is seen now, before this request can claim its session
         await self._wait_until_loaded(self._next_message)
         served = await service.sessions.step(self._client, call)
         record, answer = served.record, served.record.answer

@@ -72,9 +72,8 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
 def test_the_counted_work(policy):
     calls = count_window(policy, BFLOAT16)
     kept, rebuilt = (mean(call.tflop for call in run) for run in (calls, count_window(policy, BFLOAT16, rebuild=True)))
-    print(
-        f"{kept:.0f} TFLOP a call, {rebuilt / kept - 1:.1%} more with rebuilds; VAE {calls[0].flops['vae'] / 1e12:.0f} first"
-    )
+    print(f"{kept:.0f} TFLOP a call, {rebuilt / kept - 1:.1%} more with rebuilds")
+    print(f"the VAE's share of the first call: {calls[0].flops['vae'] / 1e12:.0f}")
     assert 850 < kept <= 890
     assert 1.05 < rebuilt / kept <= 1.15
     assert [call.flops["text"] > 0 for call in calls] == [True, False, False, False]
