@@ -25,6 +25,8 @@ def open_policy(model: str, options: ModelOptions) -> Policy:
             known = ", ".join(f"{family.name} ({family.module.split('.')[0]})" for family in families)
             raise StartupError(f"{model} has the unknown architecture {architecture!r}; known: {known}")
         policy = families[architecture].load()(checkpoint, options)
+    if None not in policy.robots or not all(robot.cameras and robot.actions for robot in policy.robots.values()):
+        raise StartupError(f"the family of {model} must give a robot under None, and each robot a camera and an action")
     for option in fields(options):
         if option.name != "dry" and getattr(options, option.name) and option.name not in policy.supports:
             raise StartupError(f"{model} has no use for the option {option.name!r}; leave it out")

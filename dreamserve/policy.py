@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -133,7 +134,7 @@ class Policy(ABC):
     """A model without its weights: quick to open, and safe to call from several threads."""
 
     robots: Mapping[Adapter, Robot]
-    recipe: Recipe
+    recipe: Recipe = MappingProxyType({})
     trained = True
     # Names from ModelOptions, and any of "fp8", "ranks" and "return_video".
     supports: frozenset[str] = frozenset()

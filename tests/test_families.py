@@ -1,15 +1,19 @@
 """A model family from another package."""
 
+import importlib
 import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from dreamserve.engine.warmup import warm_up
 from dreamserve.errors import StartupError
-from tests.support.checkpoints import open_model
+from dreamserve.policy import BlockNeed, Outcome
+from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import ROOT
 from tests.support.servers import serve_process
 
@@ -53,6 +57,37 @@ def test_an_unknown_architecture_lists_the_known_and_an_unused_option_is_refused
     assert "Echo (echo_family)" in str(error.value) and "VLA (dreamserve_dreamzero)" in str(error.value)
     with pytest.raises(StartupError, match="no use for the option 'steps'"):
         open_model(FAMILY / "checkpoint", steps=5)
+
+
+@pytest.fixture
+def echo(installed, monkeypatch):
+    monkeypatch.syspath_prepend(installed)
+    return importlib.import_module("echo_family")
+
+
+def test_warm_up_finds_a_broken_rebuild_in_a_window_that_never_grows(echo, monkeypatch):
+    def step_without_a_rebuild(model, journal, request, lease):
+        block = lease.keys[0][lease.blocks[0]]
+        if not journal:
+            block.fill_(1)
+        return Outcome({"started": np.ones(1)}, np.full((8, 2), block.nan_to_num().sum().item()), 1)
+
+    monkeypatch.setattr(echo.EchoPolicy, "blocks", lambda _, journal, *__: BlockNeed(1, len(journal), 1))
+    monkeypatch.setattr(echo.EchoModel, "step", step_without_a_rebuild)
+    with pytest.raises(StartupError, match="a rebuilt session's actions differ"):
+        warm_up(make_runner(FAMILY / "checkpoint"))
+
+
+@pytest.mark.parametrize("mistake", ["camera", "footprint", "identities"])
+def test_a_familys_mistake_is_named(echo, monkeypatch, mistake):
+    if mistake == "camera":
+        monkeypatch.setattr(echo, "ROBOT", replace(echo.ROBOT, cameras=()))
+    elif mistake == "footprint":
+        monkeypatch.setattr(echo, "WINDOW", 0)
+    else:
+        monkeypatch.setattr(echo.EchoModel, "__init__", lambda *_: None)
+    with pytest.raises(StartupError, match=mistake):
+        make_runner(FAMILY / "checkpoint")
 
 
 def test_the_server_names_none_of_dreamzeros_internals():

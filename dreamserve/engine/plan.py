@@ -141,6 +141,10 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
     if placement.ranks > 1 and "ranks" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run on two devices")
     plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks)
+    if not (plan.block_bytes and plan.footprint.window_blocks):
+        raise StartupError(
+            f"the footprint of {config.model_name} is empty; without a cache, declare one block of 1 by 1"
+        )
     needed = max(plan.footprint.window_blocks, config.kv_blocks or 0)
     if plan.room_blocks < needed and machine.kind == "gpu" and plan.footprint.offloadable_bytes:
         return replace(plan, placement=replace(placement, offload=True))

@@ -30,6 +30,10 @@ class Runner:
         with torch.inference_mode():
             self.model = policy.load(plan.placement)
             self.storage = Storage(plan.footprint, plan.placement, plan.pool_blocks)
+        if getattr(self.model, "identities", {}).keys() != policy.robots.keys():
+            raise StartupError(
+                f"{type(self.model).__name__}.identities must have a digest for each of the policy's robots"
+            )
         if self.partner and self.partner.join() != self.model.identities:
             raise StartupError("the two devices loaded different weights; did the checkpoint change while it was read?")
 

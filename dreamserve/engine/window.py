@@ -22,8 +22,8 @@ def walk_window(policy: Policy, adapter: Adapter, ranks: int, step: Callable[[Wi
         observation = sample_observation(policy.robots[adapter], seed=len(calls))
         request = Request(policy.prepare(observation, adapter), defaults(policy.recipe), adapter)
         call = WindowCall(journal, request, policy.blocks(journal, request, ranks))
-        if calls and call.need.total <= calls[-1].need.total:  # a sliding window is full
-            break
-        calls.append(call)
         journal = step(call)
+        calls.append(call)
+        if len(calls) > 1 and call.need.total <= calls[-2].need.total:  # a sliding window, now run once while full
+            break
     return calls

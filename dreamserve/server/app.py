@@ -38,6 +38,12 @@ def create_app(service: Service) -> FastAPI:
     async def adapter_robot(socket: WebSocket, name: str) -> None:
         await serve_robot(socket, service, name, prefers_array)
 
+    @app.get("/")
+    async def signpost() -> Response:
+        return PlainTextResponse(
+            "Robots connect here by WebSocket. The live page is at /ui.\n", 426, {"Upgrade": "websocket"}
+        )
+
     @app.get("/healthz")
     @app.get("/health")
     async def health() -> Response:

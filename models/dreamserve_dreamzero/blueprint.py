@@ -29,6 +29,8 @@ from dreamserve_dreamzero.window import Window, read_window
 
 log = logging.getLogger(__name__)
 
+_OTHER_BASE = "%s names %s as its base, and is served on %s"
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -83,9 +85,7 @@ def read_blueprint(checkpoint: Checkpoint, options: ModelOptions) -> Blueprint:
             )
         named = adapter_settings[name].training.get("pretrained_model_path", str, "")
         if not _same_model(named, checkpoint.name):
-            log.warning(
-                "the adapter %r names %s as its base, and is served on %s", name, named or "none", checkpoint.name
-            )
+            log.warning(_OTHER_BASE, adapters[name].name, named or "none", checkpoint.name)
     if options.dry:
         tokenize = word_hasher(sizes.text.vocab)
     else:
@@ -143,7 +143,7 @@ def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | No
     if base_option:
         base = Checkpoint(base_option)
         if not (_same_model(named, base.name) if named else is_plain_wan(base)):
-            log.warning("%s was trained on %s; --base puts it on %s", checkpoint.name, named or "plain Wan", base.name)
+            log.warning(_OTHER_BASE, checkpoint.name, named or "none", base.name)
         return base
     remedy = "name that checkpoint with --base" if named else "name a Wan folder, or the base in use, with --base"
     if not (named or wan):

@@ -97,4 +97,11 @@ class DreamZeroPolicy(Policy):
             ):
                 low, high = (normalizer.inverse(np.full(field.width, end)).round(4).tolist() for end in (-1.0, 1.0))
                 kind = "added to the state" if relative else "absolute"
-                log.info("%s: %s (%s) spans %s to %s", adapter or embodiment.robot.name, field.name, kind, low, high)
+                log.info(
+                    "%s: %s (%s) is scaled to %s .. %s, and not clipped",
+                    adapter or embodiment.robot.name,
+                    field.name,
+                    kind,
+                    low,
+                    high,
+                )

@@ -24,7 +24,7 @@ def test_sessions_are_listed_and_ended(serve, chunks):
     next(iter(server.service.sessions.table.sessions.values())).used_at -= 4000
     assert server.json("/v1/sessions?idle_seconds=3600", "DELETE") == {"ended": ["idle"]}
 
-    assert server.blocks_held() == 2
+    assert server.blocks_held() == 2 and b"/ui" in server.http("/")[1]
     assert [chunks.play(robot, [0], session_id=name) for name in (ODD_ID, "idle")] == [["lost"], ["lost"]]
     assert chunks.play(robot, [1]) == ["kept"]
 
