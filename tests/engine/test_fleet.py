@@ -53,6 +53,7 @@ def three_robots(server, disturb=lambda: None):
     assert "lost" not in histories
 
 
+@pytest.mark.slow
 @in_namespace
 def test_no_robot_notices_a_replica_that_dies(tmp_path):
     stored = ("--state-dir", tmp_path / "state", "--record", tmp_path / "record")

@@ -45,9 +45,11 @@ class RunnerActor:
         self._runner: Runner | None = None
         self._used = False
 
+    def is_fresh(self) -> bool:
+        """Only a fresh process is sure to have a clean device."""
+        return not self._used
+
     def load(self) -> Loaded:
-        if self._used:
-            os._exit(1)  # only a fresh process is sure to have a clean device
         self._used = True
         config = self._config
         policy = open_policy(config.model_name, config.model_options)

@@ -1,6 +1,5 @@
 """The backend for --replicas: one queue, and for each replica a thread that feeds it and sees it through restarts."""
 
-import copy
 import logging
 import math
 import threading
@@ -15,6 +14,7 @@ from dreamserve.config import Config
 from dreamserve.engine.backend import Backend, Job, Load
 from dreamserve.engine.blocks import PoolState
 from dreamserve.engine.fleet.actor import Loaded
+from dreamserve.engine.fleet.remote import Remote, ReplicaDown
 from dreamserve.engine.fleet.routing import Seat, Waiting, choose
 from dreamserve.errors import Dropped, StartupError, StepError, one_line
 from dreamserve.policy import Policy
@@ -27,14 +27,10 @@ _LOAD_ATTEMPTS = 3
 _NO_POOL = PoolState(0, 0, 0, {})
 
 
-class _ReplicaDown(Exception):
-    pass
-
-
 @dataclass(eq=False)
 class _Replica:
     index: int
-    actor: Any
+    remote: Remote
     state: str = "loading"  # then ready, restarting, or refused for good
     reason: str | None = None
     loaded: Loaded | None = None
@@ -52,7 +48,7 @@ class Fleet(Backend):
     def __init__(self, config: Config, policy: Policy, actors: Sequence[Any]) -> None:
         super().__init__()
         self._policy, self._step_timeout = policy, config.step_timeout
-        self._replicas = [_Replica(index, actor) for index, actor in enumerate(actors)]
+        self._replicas = [_Replica(index, Remote(actor)) for index, actor in enumerate(actors)]
         self._first: Loaded | None = None  # what every replica must agree with
 
     def start(self) -> None:
@@ -101,10 +97,11 @@ class Fleet(Backend):
         try:
             while not self._stopped and replica.state != "refused":
                 try:
-                    self._admit(replica, self._call(replica, None, "load"))
+                    replica.remote.wait_until_fresh()
+                    self._admit(replica, replica.remote.result(replica.remote.send("load")))
                     while replica.seat and replica.loaded and not self._stopped:
                         self._serve_next(replica, replica.seat, replica.loaded.pace.timeout(self._step_timeout))
-                except _ReplicaDown as down:
+                except ReplicaDown as down:
                     self._restart(replica, str(down))
                 except StartupError as error:
                     replica.failed_loads = _LOAD_ATTEMPTS
@@ -113,19 +110,6 @@ class Fleet(Backend):
             if not self._stopped:
                 log.exception("the thread of replica %d died", replica.index)
             self.fail(f"the fleet failed: {one_line(error)}")
-
-    def _call(self, replica: _Replica, timeout: float | None, method: str, *arguments: Any) -> Any:
-        try:
-            result = ray.get(getattr(replica.actor, method).remote(*arguments), timeout=timeout)
-        except ray.exceptions.GetTimeoutError:
-            raise _ReplicaDown(f"it hung: no answer for {timeout:.0f} s") from None
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, StepError | StartupError):
-                raise error.cause from None
-            raise _ReplicaDown(one_line(error.cause)) from None
-        except ray.exceptions.RayError as error:
-            raise _ReplicaDown(f"its process or its node died ({type(error).__name__})") from None
-        return copy.deepcopy(result)  # out of Ray's object store, which a long-lived journal would pin
 
     def _admit(self, replica: _Replica, loaded: Loaded) -> None:
         with self._changed:
@@ -140,7 +124,7 @@ class Fleet(Backend):
                     f"it differs from the fleet in its {' and '.join(differences)}",
                 )
                 log.error("replica %d on %s is refused: %s", replica.index, loaded.node, replica.reason)
-                ray.kill(replica.actor)
+                replica.remote.retire()
                 self._fail_if_hopeless(replica)
                 return
             log.info("replica %d is ready on %s; %s", replica.index, loaded.node, "; ".join(loaded.plan))
@@ -164,9 +148,7 @@ class Fleet(Backend):
             replica.releases.clear()
             self._fail_if_hopeless(replica)
             self._changed.notify_all()
-        if not self._stopped:
-            ray.kill(replica.actor, no_restart=False)
-            time.sleep(min(2**replica.failed_loads, 60))
+        time.sleep(min(2**replica.failed_loads - 1, 60))
 
     def _fail_if_hopeless(self, replica: _Replica) -> None:
         hopeless = [other.state == "refused" or other.failed_loads >= _LOAD_ATTEMPTS for other in self._replicas]
@@ -175,16 +157,21 @@ class Fleet(Backend):
 
     def _serve_next(self, replica: _Replica, seat: Seat, timeout: float) -> None:
         job, releases = self._next_job(replica, seat)
+        remote = replica.remote
         try:
             # Before every step too, so that a request is not blamed for a replica that was dead already.
             replica.unanswered_since = time.monotonic()
-            self._update(replica, seat, self._call(replica, timeout, "release", releases))
+            heartbeat = remote.send("release", releases)
+            if job and not remote.answers_within(heartbeat, _HEARTBEAT_SECONDS):
+                self._requeue(job, "it is late", blamed=False)
+                job, seat.busy_since = None, None
+            self._update(replica, seat, remote.result(heartbeat, timeout))
             replica.unanswered_since = math.inf
             if job:
                 with self._changed:
                     waiting = [queued.journal.episode for queued in self._queue]
                 replica.stepping = True
-                journal, reply, pool = self._call(replica, timeout, "run", job.journal, job.request, waiting)
+                journal, reply, pool = remote.result(remote.send("run", job.journal, job.request, waiting), timeout)
                 seat.step_seconds += 0.2 * (reply.seconds - seat.step_seconds)
                 self._update(replica, seat, pool, finished=True)
                 job.succeed(journal, reply)
@@ -192,7 +179,7 @@ class Fleet(Backend):
             self._update(replica, seat, replica.pool, finished=True)  # the next heartbeat corrects the pool
             if job:
                 job.fail(StepError(str(error)))
-        except _ReplicaDown as down:
+        except ReplicaDown as down:
             if job:
                 self._requeue(job, str(down), blamed=replica.stepping)
             raise
@@ -247,3 +234,4 @@ class Fleet(Backend):
             elif job in self._running:
                 self._running.remove(job)
                 self._queue.insert(0, job)
+                self._changed.notify_all()
