@@ -180,4 +180,4 @@ def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no
         os.kill(freeze_mid_step(server, among={working}), signal.SIGKILL)
         wait_for(lambda: server.status()["queue"]["waiting"])
         server.process.terminate()
-        assert (robot.close_code(), server.process.wait(PATIENCE)) == (1012, 0)
+        assert (robot.close_code(), server.process.wait(PATIENCE)) == (1012, 0), server.log()

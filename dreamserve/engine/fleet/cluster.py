@@ -20,6 +20,7 @@ def start_fleet(config: Config, policy: Policy, count: int) -> Backend:
     """Call from the main thread: a Ray that is started here ends with the thread that started it."""
     address = os.environ.get("RAY_ADDRESS", "local")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call after the shutdown would start a Ray with its defaults
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: one machine, on loopback
     try:

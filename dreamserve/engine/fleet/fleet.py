@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 1.0
 _ROUTING_SECONDS = 0.005  # how often a free replica looks again at steps that it has left to others
 _LOAD_ATTEMPTS = 3
+_STOP_SECONDS = 15
 _NO_POOL = PoolState(0, 0, 0, {})
 
 
@@ -50,13 +51,23 @@ class Fleet(Backend):
         self._policy, self._step_timeout = policy, config.step_timeout
         self._replicas = [_Replica(index, Remote(actor)) for index, actor in enumerate(actors)]
         self._first: Loaded | None = None  # what every replica must agree with
+        self._threads = [
+            threading.Thread(target=self._tend, args=(replica,), name=f"replica-{replica.index}", daemon=True)
+            for replica in self._replicas
+        ]
 
     def start(self) -> None:
-        for replica in self._replicas:
-            threading.Thread(target=self._tend, args=(replica,), name=f"replica-{replica.index}", daemon=True).start()
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
+        """The threads go first: Ray ends the process if one calls it during its shutdown."""
         super().stop()
+        for replica in self._replicas:
+            replica.remote.retire()  # which also ends the call that its thread waits in
+        deadline = time.monotonic() + _STOP_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
         ray.shutdown()
 
     def problem(self) -> str | None:
@@ -148,7 +159,7 @@ class Fleet(Backend):
             replica.releases.clear()
             self._fail_if_hopeless(replica)
             self._changed.notify_all()
-        time.sleep(min(2**replica.failed_loads - 1, 60))
+            self._changed.wait_for(lambda: self._stopped, min(2**replica.failed_loads - 1, 60))
 
     def _fail_if_hopeless(self, replica: _Replica) -> None:
         hopeless = [other.state == "refused" or other.failed_loads >= _LOAD_ATTEMPTS for other in self._replicas]
