@@ -2,13 +2,12 @@
 
 import json
 import logging
-import statistics
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dreamserve.config import Config
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ def serve(config: Config) -> int:
 
 
 def plan(config: Config, memory: int | None, as_json: bool) -> int:
-    from dreamserve.engine.dry_run import count_window
+    from dreamserve.engine.dry_run import tflop_per_call
     from dreamserve.engine.machine import imagined_gpus, inspect_machine
     from dreamserve.engine.plan import make_plan
     from dreamserve.families import open_policy
@@ -47,11 +46,7 @@ def plan(config: Config, memory: int | None, as_json: bool) -> int:
     machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
     planned = make_plan(policy, config, machine)
     if as_json:
-        try:
-            tflop = statistics.mean(call.tflop for call in count_window(policy, planned.placement))
-        except Exception as error:  # a family need not run on the meta device
-            log.warning("the work of a call could not be counted: %s", one_line(error))
-            tflop = None
+        tflop = tflop_per_call(policy, planned.placement)
         extras = {"tflop_per_call": tflop, "assumptions": list(policy.assumptions), "problem": planned.problem}
         print(json.dumps(planned.figures() | extras, indent=2))
     else:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
@@ -16,14 +15,14 @@ from dreamserve.bench.robots import open_page, request_frame, time_many_robots, 
 from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_windows, write_trace
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
-from dreamserve.engine.dry_run import count_window
+from dreamserve.engine.dry_run import tflop_per_call
 from dreamserve.engine.machine import inspect_machine
 from dreamserve.engine.plan import make_plan
 from dreamserve.engine.runner import Runner
 from dreamserve.engine.start import make_backend
 from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.engine.worker import Worker
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import StartupError
 from dreamserve.families import open_policy
 from dreamserve.policy import Policy
 from dreamserve.server.lifecycle import Server
@@ -66,11 +65,9 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         figures |= {"plan": plan.figures(), "compile": plan.placement.compile, "threads": torch.get_num_threads()}
         figures |= {"load_seconds": loaded - start, "warm_up_seconds": time.perf_counter() - loaded}
         figures |= _time_steps(runner, windows)
-        try:
-            calls = count_window(open_policy(config.model_name, replace(options, dry=True)), plan.placement)
-            figures["tflop_per_call"] = mean(call.tflop for call in calls)
-        except Exception as error:  # a family need not run on the meta device
-            log.warning("the work of a call could not be counted: %s", one_line(error))
+        dry_policy = open_policy(config.model_name, replace(options, dry=True))
+        if (tflop := tflop_per_call(dry_policy, plan.placement)) is not None:
+            figures["tflop_per_call"] = tflop
         if trace:
             write_trace(runner, trace)
         if robots:

@@ -1,10 +1,12 @@
 """Runs a model's real code at full size on the meta device, to count its work and to catch what only a GPU would."""
 
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import mean
 from typing import Any
 
 import torch
@@ -14,7 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dreamserve.engine.storage import Storage
 from dreamserve.engine.window import WindowCall, walk_window
+from dreamserve.errors import one_line
 from dreamserve.policy import Arrays, Placement, Policy
+
+log = logging.getLogger(__name__)
 
 _READS_A_VALUE = {"item", "_local_scalar_dense", "is_nonzero", "equal"}
 _MOVES = {"to", "_to_copy", "copy_"}
@@ -150,3 +155,12 @@ def count_window(policy: Policy, placement: Placement, rebuild: bool = False, vi
 
         walk_window(policy, None, 1, step)
     return tallies
+
+
+def tflop_per_call(policy: Policy, placement: Placement) -> float | None:
+    """The mean over a window, or None for a family that does not run on the meta device."""
+    try:
+        return mean(call.tflop for call in count_window(policy, placement))
+    except Exception as error:
+        log.warning("the work of a call could not be counted: %s", one_line(error))
+        return None

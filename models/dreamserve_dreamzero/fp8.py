@@ -23,7 +23,6 @@ def _multiply(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 class Fp8Linear(nn.Module):
     def __init__(self, like: nn.Linear) -> None:
         super().__init__()
-        self.in_features, self.out_features = like.in_features, like.out_features
         self.weight = nn.Parameter(torch.empty_like(like.weight, dtype=_FP8), requires_grad=False)
         self.scale = nn.Parameter(like.weight.new_empty(like.out_features, 1, dtype=torch.float32), requires_grad=False)
         self.bias = like.bias
