@@ -17,15 +17,29 @@ from dreamserve_dreamzero.transformer import Block, Transformer
 
 _HALVES = ("before_attention", "after_attention")
 
+# Every process must give the same actions, so Inductor may choose nothing by timing. These are given to each
+# compilation: Dynamo resets the global flag, and `use_deterministic_algorithms` would turn off cuDNN's attention.
+INDUCTOR_OPTIONS: dict[str, str | int | bool | Callable[..., Any]] = {
+    "deterministic": True,  # a reduction's block size and warps set the order of its sum
+    "shape_padding": False,  # or torch 2.13 pads a matmul wherever its disk cache says that this was once faster
+    "triton.autotune_pointwise": False,  # so that every kernel has one binary
+}
+
 
 class Compiler:
     def __init__(self, transformer: Transformer, backend: str = "inductor") -> None:
         self._blocks = transformer.layers
+        options = INDUCTOR_OPTIONS if backend == "inductor" else None
         self._halves = {
-            name: torch.compile(getattr(Block, name), fullgraph=True, dynamic=False, backend=backend)
+            name: torch.compile(getattr(Block, name), fullgraph=True, dynamic=False, backend=backend, options=options)
             for name in _HALVES
         }
         self._install()
+
+    @property
+    def active(self) -> bool:
+        """False once a failed compilation has sent it back to eager mode."""
+        return bool(self._halves)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
