@@ -1,17 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Installed before the rest, so that pip does not choose a build of its own. For another: make TORCH='torch --index-url ...'
-TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-CHECKS := soak fuzz decoding traffic compiled-pass front-end install
+# Installed before the rest, so that pip does not choose a build of its own. For another build:
+# make install TORCH='torch==2.13.0 --index-url ...'. The environment keeps it until TORCH is given again.
+INSTALLED_TORCH := $(shell cat $(VENV)/torch 2>/dev/null)
+ifdef TORCH
+# To pip, one build of a release satisfies a request for any other.
+REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
+endif
+TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
+CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels
 
 .PHONY: install demo test test-numpy2 test-slow lint $(CHECKS:%=check-%)
+ifneq ($(TORCH),$(INSTALLED_TORCH))
+.PHONY: $(VENV)/torch
+endif
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+export TORCH
+$(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(REPLACE) $$TORCH
+	printf '%s\n' "$$TORCH" > $@
+
+$(VENV)/installed: pyproject.toml $(VENV)/torch
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -42,4 +55,4 @@ lint: install
 	$(BIN)/mypy
 
 $(CHECKS:%=check-%): check-%: install
-	TORCH='$(TORCH)' $(BIN)/python -m tests.checks.$(subst -,_,$*)
+	$(BIN)/python -m tests.checks.$(subst -,_,$*) $(ARGS)

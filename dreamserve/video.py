@@ -24,7 +24,7 @@ def write_mp4(frames: Iterable[np.ndarray], fps: float, output: BinaryIO) -> Non
         for index, frame in enumerate(frames):
             even = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)))  # as 4:2:0 requires
             if index == 0:
-                stream.height, stream.width = even.shape[:2]
-                stream.pix_fmt = "yuv420p"
+                stream.codec_context.height, stream.codec_context.width = even.shape[:2]
+                stream.codec_context.pix_fmt = "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
         container.mux(stream.encode())
