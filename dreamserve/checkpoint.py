@@ -4,47 +4,49 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from dreamserve.errors import StartupError, one_line
+from dreamserve.hub import Repository, open_repository
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
-        self._revision = revision
+        """A hub name may end in @REVISION. Without a revision, it is the one that was served or downloaded before."""
         path = Path(name).expanduser()
         self.folder = path if path.is_dir() else None
-        is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.exists()
-        if self.folder is None and not is_hub_name:
+        on_hub = None if path.exists() else re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", name)
+        if self.folder is None and on_hub is None:
             found = "is a file" if path.exists() else "does not exist"
             raise StartupError(f"{name!r} {found}; expected a checkpoint's folder, or a hub name such as owner/model")
+        self.name = on_hub[1] if on_hub else name
+        if on_hub and on_hub[2] and revision not in (None, on_hub[2]):
+            raise StartupError(f"{name} names a revision, and so does --revision; keep one")
+        self._revision = revision or (on_hub[2] if on_hub else None)
+        if self._revision and not re.fullmatch(r"\w[\w+-]*([./][\w+-]+)*", self._revision):
+            raise StartupError(f"the revision of {self.name} is {self._revision!r}; expected a branch, tag or commit")
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that all the files come from; None for a folder."""
+        return None if self.folder else self._repository.commit
+
+    @cached_property
+    def _repository(self) -> Repository:
+        return open_repository(self.name, self._revision)
 
     def find(self, file: str) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file."""
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise StartupError(f"{self.name} refers to {file!r}, which is outside it")
-        if self.folder is not None:
-            return self.folder / file if (self.folder / file).is_file() else None
-        cached = self._revision and hub.try_to_load_from_cache(self.name, file, revision=self._revision)
-        if cached:  # a path, or the hub's marker for a file that is known not to exist
-            return Path(cached) if isinstance(cached, str) else None
-        with self._reaching_hub(file):
-            try:
-                if self._revision is None and not hub.try_to_load_from_cache(self.name, file):
-                    hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file))  # fails at once where a download retries
-                path = Path(hub.hf_hub_download(self.name, file, revision=self._revision))
-            except RemoteEntryNotFoundError:
-                return None
-        self._revision = path.parents[file.count("/")].name  # all later files come from the same commit
-        return path
+        self._check_inside(file)
+        if self.folder is None:
+            return self._repository.find(file)
+        return self.folder / file if (self.folder / file).is_file() else None
 
     def path(self, file: str) -> Path:
         path = self.find(file)
@@ -60,15 +62,9 @@ class Checkpoint:
 
     def shapes(self, shard: str) -> Shapes | None:
         """The shapes in a safetensors file's header, without a download; None if there is no such file."""
-        if self.folder is None:
-            cached = hub.try_to_load_from_cache(self.name, shard, revision=self._revision)
-            if cached is None:
-                with self._reaching_hub(shard):
-                    try:
-                        header = hub.parse_safetensors_file_metadata(self.name, shard, revision=self._revision)
-                    except RemoteEntryNotFoundError:
-                        return None
-                return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
+        self._check_inside(shard)
+        if self.folder is None and not self._repository.cached(shard):
+            return self._repository.read_header(shard)
         if self.find(shard) is None:
             return None
         with self.open_shard(shard) as tensors:
@@ -83,16 +79,6 @@ class Checkpoint:
         except (OSError, SafetensorError) as error:
             raise StartupError(f"{shard} of {self.name} is truncated or damaged: {one_line(error)}") from error
 
-    @contextmanager
-    def _reaching_hub(self, file: str) -> Iterator[None]:
-        try:
-            yield
-        except RepositoryNotFoundError as error:
-            raise StartupError(
-                f"{self.name!r} is neither a folder nor a repository on the hub that you may read (see HF_TOKEN)"
-            ) from error
-        except Exception as error:  # the hub's client lets its transport's errors through
-            raise StartupError(
-                f"{self.name!r} is not a folder, and its {file} could not be fetched from the hub "
-                f"({one_line(error.__cause__ or error)})"
-            ) from error
+    def _check_inside(self, file: str) -> None:
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise StartupError(f"{self.name} refers to {file!r}, which is outside it")

@@ -13,18 +13,20 @@ log = logging.getLogger(__name__)
 
 
 def serve(config: Config) -> int:
-    from dreamserve.server.listener import listen
+    from dreamserve.server.listener import reserve_port
 
-    listener = listen(config)
+    listener = reserve_port(config)
+    log.info("reading %s; connections are refused until that is done", config.model_name)
 
     from dreamserve.engine.start import make_backend
-    from dreamserve.families import open_policy
+    from dreamserve.families import open_model
     from dreamserve.server.lifecycle import Server
     from dreamserve.server.service import Service
 
-    policy = open_policy(config.model_name, config.model_options)
-    service = Service(config, policy, make_backend(config, policy))
-    if not policy.trained:
+    model = open_model(config)
+    service = Service(config, model, make_backend(config, model))
+    service.keep_revisions()
+    if not model.policy.trained:
         log.warning(
             "%s is UNTRAINED: it ignores the task and holds the pose. Name a checkpoint to do more.", config.model_name
         )
@@ -35,20 +37,23 @@ def serve(config: Config) -> int:
 
 
 def plan(config: Config, memory: int | None, as_json: bool) -> int:
+    if config.model is None:
+        raise StartupError("name the model to plan for, as MODEL or in --config")
+    log.info("reading %s", config.model)
+
     from dreamserve.engine.dry_run import tflop_per_call
     from dreamserve.engine.machine import imagined_gpus, inspect_machine
     from dreamserve.engine.plan import make_plan
-    from dreamserve.families import open_policy
+    from dreamserve.families import open_model
 
-    if config.model is None:
-        raise StartupError("name the model to plan for, as MODEL or in --config")
-    policy = open_policy(config.model, replace(config.model_options, dry=True))
+    model = open_model(config, dry=True)
+    policy = model.policy
     machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
     planned = make_plan(policy, config, machine)
     if as_json:
         tflop = tflop_per_call(policy, planned.placement)
         extras = {"tflop_per_call": tflop, "assumptions": list(policy.assumptions), "problem": planned.problem}
-        print(json.dumps(planned.figures() | extras, indent=2))
+        print(json.dumps(planned.figures() | {"revision": model.commit} | extras, indent=2))
     else:
         print(*policy.assumptions, *planned.describe(), sep="\n")
     planned.check()
@@ -59,11 +64,13 @@ def bench(config: Config, json_file: Path | None, **options: Any) -> int:
     for file in (json_file, options["trace"]):
         if file and (file.is_dir() or not file.parent.is_dir()):
             raise StartupError(f"cannot write {file}: it is a folder, or its folder does not exist")
+    config = replace(config, model=config.model or "random-14b")
+    log.info("reading %s", config.model)
 
     from dreamserve.bench.report import format_report
     from dreamserve.bench.suite import run_suite
 
-    figures = run_suite(replace(config, model=config.model or "random-14b"), **options)
+    figures = run_suite(config, **options)
     print(format_report(figures))
     if json_file:
         json_file.write_text(json.dumps(figures, indent=2) + "\n")

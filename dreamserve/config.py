@@ -82,6 +82,9 @@ def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, run
 @dataclass(frozen=True)
 class Config:
     model: str | None = _setting(_text, "a checkpoint's folder, its name on the hub, or 'demo'", runs_model=True)
+    revision: str | None = _setting(
+        _text, "a commit, tag or branch on the hub; main is the newest (default: the one served last)", runs_model=True
+    )
     tokenizer: str | None = _setting(_text, "a folder or hub name with tokenizer.json", runs_model=True)
     embodiment: str | None = _setting(_text, "the robot, where the checkpoint has several", runs_model=True)
     prompt_template: str | None = _setting(
@@ -102,6 +105,12 @@ class Config:
         runs_model=True,
     )
     compile: bool | None = _setting(_switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
+    attention: str = _setting(
+        _one_of("auto", "flash", "cudnn", "efficient", "math"),
+        "auto (default: the fastest, timed once on each machine), flash, cudnn, efficient or math",
+        "auto",
+        runs_model=True,
+    )
     kv_blocks: int | None = _setting(whole_number(1), "the pool's size (default: what fits)", runs_model=True)
     max_sessions: int = _setting(whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True)
     step_timeout: int | None = _setting(whole_number(1), "seconds until a step is hung (default: from warm-up)")
@@ -144,6 +153,7 @@ class Config:
             base=self.base,
             adapters=self.adapter or {},
             noise="cpu" if self.noise == "cpu" else None,
+            attention=None if self.attention == "auto" else self.attention,
         )
 
 

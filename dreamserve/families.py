@@ -1,22 +1,46 @@
 """Finds the package that serves a model, through entry points."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from importlib.metadata import entry_points
+from typing import Any
 
 from dreamserve.checkpoint import Checkpoint
+from dreamserve.config import Config
 from dreamserve.errors import StartupError
+from dreamserve.hub import Commits, Downloads
 from dreamserve.policy import ModelOptions, Policy
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """A model whose files have been checked, and whose weights may still have to be downloaded."""
+
+    policy: Policy
+    downloads: Downloads
+    commit: str | None  # on the hub
+
+
+def open_model(config: Config, commits: Commits | None = None, **options: Any) -> OpenedModel:
+    """`options` are changes to the config's ModelOptions."""
+    name, downloads = config.model_name, Downloads(commits)
+    with downloads.collecting():
+        checkpoint = None if is_built_in(name) else Checkpoint(name, config.revision)
+        commit = checkpoint.commit if checkpoint else None
+        if config.revision and commit is None:
+            raise StartupError(f"{name} is not on the hub, so --revision would have no effect; leave it out")
+        return OpenedModel(open_policy(checkpoint or name, replace(config.model_options, **options)), downloads, commit)
 
 
 def is_built_in(model: str) -> bool:
     return model in entry_points(group="dreamserve.models").names
 
 
-def open_policy(model: str, options: ModelOptions) -> Policy:
-    if is_built_in(model):
+def open_policy(source: str | Checkpoint, options: ModelOptions) -> Policy:
+    model = source if isinstance(source, str) else source.name
+    if isinstance(source, str) and is_built_in(model):
         policy: Policy = entry_points(group="dreamserve.models")[model].load()(options)
     else:
-        checkpoint = Checkpoint(model)
+        checkpoint = Checkpoint(model) if isinstance(source, str) else source
         families = entry_points(group="dreamserve.families")
         config = checkpoint.json("config.json")
         named = config.get("architectures") if isinstance(config, dict) else None

@@ -34,6 +34,7 @@ class ModelOptions:
     noise: str | None = None
     layers: int | None = None  # cut the depth, for benchmarks on small machines
     dry: bool = False  # only describe and count: download no weights or tokenizer, and expect the meta device
+    attention: str | None = None  # the kernel: flash, cudnn, efficient or math
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Placement:
     offload: bool = False  # keep `Footprint.offloadable` on the host
     rank: int = 0
     ranks: int = 1  # above 1, torch.distributed is initialised, and every rank runs every step
+    shared_memory: bool = False  # the device's memory is the host's, so files should not stay in the page cache
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,10 @@ class Model(ABC):
 
     # For each adapter, a digest of all that its journals and blocks depend on: the weights' bytes, the precision...
     identities: Mapping[Adapter, str]
+
+    # What was chosen for this machine and changes the rounding, such as {"attention": "flash"}. The status shows it,
+    # and a fleet's replicas must agree on it.
+    kernel_choices: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--model", help="the churn tests' model (default: the small test checkpoint)")
-    parser.addoption("--device", default="cpu", help="the churn tests' device")
+    parser.addoption("--device", help="the device for the churn tests (default: cpu) and the GPU's (default: cuda)")
 
 
 def pytest_configure(config):

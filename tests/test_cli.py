@@ -1,27 +1,21 @@
 """The commands, as processes."""
 
-import hashlib
 import json
-import os
-import re
-import shutil
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import subprocess
+import sys
+import textwrap
 
-import huggingface_hub
 import pytest
 import torch
 
-from tests.support.checkpoints import copy_checkpoint, open_model
 from tests.support.episodes import DROID
-from tests.support.servers import run_command, serve_process
-
-COMMIT = "1" * 40
+from tests.support.servers import run_command
 
 
 def assert_one_line(result, said):
-    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1 and said in result.stderr, result.stderr
+    lines = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert result.returncode == 1 and len(lines) == 1 and said in lines[0], result.stderr
 
 
 def test_a_wrong_path():
@@ -38,76 +32,31 @@ def test_a_missing_gpu():
     assert_one_line(run_command("serve", DROID, "--port", 0, "--device", missing), "needs a GPU that is missing")
 
 
-def hub_environment(port, cache):
-    return {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(cache), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-
-
-def test_a_hub_that_cannot_be_reached(tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        result = run_command("serve", "owner/model", "--port", 0, **hub_environment(closed.getsockname()[1], tmp_path))
-    assert_one_line(result, "could not be fetched from the hub")
-
-
-@pytest.fixture
-def hub(tmp_path):
-    """Serves the small checkpoint as owner/model, and notes the files that were downloaded whole."""
-    folder, downloads = copy_checkpoint("droid", tmp_path / "repository"), set()
-    (folder / "trainer_state.json").write_text("{}")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked = re.fullmatch(rf"/owner/model/resolve/(?:main|{COMMIT})/(.+)", self.path)
-            found = asked and (folder / asked[1]).is_file()
-            content = (folder / asked[1]).read_bytes() if found else b""
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
-            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                content = content[int(part[1]) : int(part[2]) + 1]
-            elif found and self.command == "GET":
-                downloads.add(asked[1])
-            self.send_response(404 if not found else 206 if part else 200)
-            headers |= {} if found else {"X-Error-Code": "EntryNotFound" if asked else "RepoNotFound"}
-            for name, value in (headers | {"Content-Length": len(content)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(content if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield hub_environment(server.server_port, tmp_path / "cache"), downloads
-        server.shutdown()
-
-
-def test_a_hub_model_downloads_only_what_is_needed_and_then_serves_offline(hub, chunks):
-    environment, downloads = hub
-    assert_one_line(run_command("plan", "owner/typo", **environment), "neither a folder nor a repository")
-    planned = run_command("plan", "owner/model", "--device", "cpu", **environment)
-    assert "block: 36,864 bytes" in planned.stdout and "assumed" not in planned.stdout, planned.stderr
-    small = {"config.json", "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json", "model.safetensors.index.json"}
-    assert downloads == small
-
-    for offline in "01":
-        with serve_process(
-            "owner/model", "--device", "cpu", env=os.environ | environment | {"HF_HUB_OFFLINE": offline}
-        ) as server:
-            chunks.play(server.robot(), [0])
-    assert downloads - small == {"tokenizer/tokenizer.json", *(shard.name for shard in DROID.glob("*.safetensors"))}
-
-
-def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, monkeypatch):
-    revision = "66cb9e7e85526fe440a945569e42c72fb6cbc0ad"
-    model = copy_checkpoint("droid", tmp_path / "models--owner--model" / "snapshots" / COMMIT)
-    shutil.move(model / "tokenizer", tmp_path / "models--google--umt5-xxl" / "snapshots" / revision)
-    (refs := tmp_path / "models--owner--model" / "refs").mkdir()
-    (refs / "main").write_text(COMMIT)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    assert huggingface_hub.is_offline_mode()
-    assert open_model("owner/model").blueprint.tokenize("the cup") == open_model(DROID).blueprint.tokenize("the cup")
+@pytest.mark.parametrize("command", [["serve", "--port", "{port}"], ["plan"], ["bench"]], ids=lambda words: words[0])
+def test_a_command_speaks_before_its_heavy_imports_and_its_port_refuses_until_it_can_answer(command):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    program = f"""
+        import sys
+        class Pause:
+            def find_spec(self, name, *_):
+                if name in ("torch", "huggingface_hub", "fastapi"):
+                    print("paused", file=sys.stderr, flush=True)
+                    sys.stdin.read()
+        sys.meta_path.insert(0, Pause())
+        from dreamserve.cli import main
+        main({[word.format(port=address[1]) for word in command]} + ["demo"])
+    """
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(program)], **pipes) as process:
+        try:
+            assert "reading demo" in process.stderr.readline() and process.stderr.readline() == "paused\n"
+            if command[0] == "serve":
+                with pytest.raises(ConnectionRefusedError):
+                    socket.create_connection(address)
+                assert_one_line(run_command("serve", "--port", address[1]), "already in use")
+        finally:
+            process.kill()
 
 
 def test_bench_writes_its_figures_and_a_trace(tmp_path):

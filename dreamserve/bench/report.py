@@ -10,11 +10,19 @@ def format_report(figures: dict[str, Any]) -> str:
     lines = [f"{figures['model']}{cut}; dreamserve {figures['version']}, torch {figures['torch']}"]
     if "fleets" in figures:
         one, most = figures["fleets"][0], figures["fleets"][-1]
+        lines.append(_runtime(most["runtime"]))
         lines += [f"{fleet['replicas']} replicas, {_many(fleet)}" for fleet in figures["fleets"]]
         return "\n".join(
             [*lines, f"{most['steps_per_second']['p50'] / one['steps_per_second']['p50']:.2f} times the steps"]
         )
     return "\n".join([*lines, *_steps(figures), *(_socket(figures["socket"]) if "socket" in figures else ())])
+
+
+def _runtime(runtime: dict[str, Any]) -> str:
+    choices = [f"{name} {value}" for name, value in runtime.items() if name not in ("device", "dtype", "compile")]
+    return ", ".join(
+        [runtime["device"], runtime["dtype"], f"compile {'on' if runtime['compile'] else 'off'}", *choices]
+    )
 
 
 def _range(spread: dict[str, float], digits: int = 3) -> str:
@@ -28,7 +36,8 @@ def _steps(figures: dict[str, Any]) -> list[str]:
     rows |= {f"total {name}": [call["seconds"][name] for call in calls] for name in ("p50", "p99")}
     chunk = figures["kept"]["seconds_per_chunk"]
     lines = [
-        f"{plan['devices']} x {plan['device']}, {plan['dtype']}, compile {'on' if figures['compile'] else 'off'}",
+        f"{plan['devices']} x {_runtime(figures['runtime'])}",
+        f"the actions' digest, which every run on this machine must share: {figures['kept']['actions_sha256'][:16]}",
         f"load {figures['load_seconds']:.1f} s, warm-up {figures['warm_up_seconds']:.1f} s, "
         f"peak memory {format_bytes(figures['peak_memory_bytes'])}",
         "",

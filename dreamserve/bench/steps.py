@@ -1,5 +1,6 @@
 """Times the model's steps, without the server."""
 
+import hashlib
 import resource
 import time
 from pathlib import Path
@@ -36,7 +37,11 @@ def time_windows(runner: Runner, windows: int, filled: bool = True) -> dict[str,
         }
         for replies in zip(*runs, strict=True)
     ]
-    return {"seconds_per_chunk": spread(mean(reply.seconds for reply in run) for run in runs), "calls": calls}
+    return {
+        "seconds_per_chunk": spread(mean(reply.seconds for reply in run) for run in runs),
+        "calls": calls,
+        "actions_sha256": hashlib.sha256(b"".join(reply.actions.tobytes() for reply in runs[0])).hexdigest(),
+    }
 
 
 def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:

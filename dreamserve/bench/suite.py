@@ -16,17 +16,14 @@ from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_window
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
 from dreamserve.engine.dry_run import tflop_per_call
-from dreamserve.engine.machine import inspect_machine
-from dreamserve.engine.plan import make_plan
 from dreamserve.engine.runner import Runner
-from dreamserve.engine.start import make_backend
+from dreamserve.engine.start import check_fit, load_runner, make_backend
 from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
-from dreamserve.families import open_policy
-from dreamserve.policy import Policy
+from dreamserve.families import OpenedModel, open_model
 from dreamserve.server.lifecycle import Server
-from dreamserve.server.listener import listen
+from dreamserve.server.listener import reserve_port
 from dreamserve.server.service import VERSION, Service
 
 log = logging.getLogger(__name__)
@@ -38,44 +35,45 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
     # Of the config, only what concerns the model applies: the benchmark's servers are private and store nothing.
     config = replace(config, host="127.0.0.1", port=0, reply="map", api_key=None, tls_cert=None, tls_key=None)
     config = replace(config, state_dir=None, record=None)
-    options = replace(config.model_options, layers=layers)
     if config.replicas and (layers or trace or not robots):
         raise StartupError(
             "--replicas times only robots through the socket; leave out --layers, --trace and --robots 0"
         )
     if layers and len(config.device) > 1:
         raise StartupError("--layers cannot be combined with two devices")
-    policy = open_policy(config.model_name, options)
+    model = open_model(config, layers=layers)
     figures: dict[str, Any] = {
         "version": VERSION,
         "torch": torch.__version__,
         "model": config.model_name,
+        "revision": model.commit,
         "layers": layers,
     }
     if config.replicas:
-        return figures | {"fleets": _time_fleets(config, policy, windows, robots)}
+        return figures | {"fleets": _time_fleets(config, model, windows, robots)}
 
-    # The pool is only as large as these robots can use.
-    plan = make_plan(policy, replace(config, max_sessions=max(robots, 1)), inspect_machine(config.device)).check()
+    modest = replace(config, max_sessions=max(robots, 1))  # the pool is only as large as these robots can use
+    check_fit(model.policy, modest)
+    model.downloads.fetch()
     start = time.perf_counter()
-    runner = Runner(policy, plan, config)
-    loaded = time.perf_counter()
+    runner = load_runner(model, modest)
+    plan, loaded = runner.plan, time.perf_counter()
     try:
         pace = warm_up(runner)
-        figures |= {"plan": plan.figures(), "compile": plan.placement.compile, "threads": torch.get_num_threads()}
+        figures |= {"plan": plan.figures(), "threads": torch.get_num_threads()}
         figures |= {"load_seconds": loaded - start, "warm_up_seconds": time.perf_counter() - loaded}
         figures |= _time_steps(runner, windows)
-        dry_policy = open_policy(config.model_name, replace(options, dry=True))
+        dry_policy = open_model(config, model.downloads.commits, layers=layers, dry=True).policy
         if (tflop := tflop_per_call(dry_policy, plan.placement)) is not None:
             figures["tflop_per_call"] = tflop
         if trace:
             write_trace(runner, trace)
         if robots:
             steps = windows * len(figures["kept"]["calls"])
-            figures["socket"] = _time_socket(config, runner, pace, robots, steps)
+            figures["socket"] = _time_socket(config, model, runner, pace, robots, steps)
     finally:
         runner.close()
-    return figures
+    return figures | {"runtime": runner.runtime, "compile": runner.runtime["compile"]}
 
 
 def _time_steps(runner: Runner, windows: int) -> dict[str, Any]:
@@ -99,36 +97,39 @@ class _Borrower(Worker):
         Backend.stop(self)
 
 
-def _time_socket(config: Config, runner: Runner, pace: Pace, robots: int, steps: int) -> dict[str, Any]:
-    policy, robot = runner.policy, runner.policy.robots[None]
+def _time_socket(
+    config: Config, model: OpenedModel, runner: Runner, pace: Pace, robots: int, steps: int
+) -> dict[str, Any]:
+    robot = model.policy.robots[None]
     log.info("timing robots through the socket")
     figures: dict[str, Any] = {"request_bytes": len(request_frame(robot, "bench"))}
-    with serving(config, policy, _Borrower(lambda: runner, lambda _: pace)) as url:
+    with serving(config, model, _Borrower(lambda: runner, lambda _: pace)) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
             figures["page_open"] = time_one_robot(url, robot, steps)
         figures["many"] = time_many_robots(url, robot, robots, max(steps // _ROUNDS, 4), _ROUNDS)
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(replace(config, record=Path(folder)), policy, _Borrower(lambda: runner, lambda _: pace)) as url,
+        serving(replace(config, record=Path(folder)), model, _Borrower(lambda: runner, lambda _: pace)) as url,
     ):
         figures["recording"] = time_one_robot(url, robot, steps)
     return figures
 
 
-def _time_fleets(config: Config, policy: Policy, windows: int, robots: int) -> list[dict[str, Any]]:
+def _time_fleets(config: Config, model: OpenedModel, windows: int, robots: int) -> list[dict[str, Any]]:
     fleets = []
     for replicas in sorted({1, config.replicas or 1}):
         sized = replace(config, replicas=replicas)
-        with serving(sized, policy, make_backend(sized, policy)) as url:
-            fleets.append({"replicas": replicas} | time_many_robots(url, policy.robots[None], robots, 4 * windows, 5))
+        with serving(sized, model, backend := make_backend(sized, model)) as url:
+            timed = time_many_robots(url, model.policy.robots[None], robots, 4 * windows, 5)
+            fleets.append({"replicas": replicas, "runtime": backend.load().runtime} | timed)
     return fleets
 
 
 @contextmanager
-def serving(config: Config, policy: Policy, backend: Backend) -> Iterator[str]:
+def serving(config: Config, model: OpenedModel, backend: Backend) -> Iterator[str]:
     """A server that is ready, as its URL."""
-    server = Server(Service(config, policy, backend), listen(config))
+    server = Server(Service(config, model, backend), reserve_port(config))
     with server.in_background():
         while backend.problem():
             if backend.failed.done():

@@ -48,6 +48,7 @@ class Load:
     block_bytes: int
     pools: list[PoolState]  # one per runner that has loaded
     evictions: int
+    runtime: Mapping[str, Any] | None = None  # see Runner.runtime
     replicas: list[dict[str, Any]] | None = None
 
 

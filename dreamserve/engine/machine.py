@@ -1,5 +1,6 @@
 """The devices at hand, and the memory that they can spare."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Literal
 import psutil
 import torch
 
+from dreamserve.engine.gpus import refuse_unusable_gpu
 from dreamserve.errors import StartupError, one_line
 
 _LEFT_TO_THE_SYSTEM = 16 << 30  # where the GPU shares the host's memory
+CONTEXT_BYTES = 1 << 29  # CUDA's, for each process on a GPU
+NCCL_BYTES = 1 << 29  # an allowance for `plan`; `serve` starts NCCL, and then measures
 
 
 @dataclass(frozen=True)
@@ -19,15 +23,18 @@ class Machine:
     kind: Literal["cpu", "gpu", "shared"]  # shared: one memory for the CPU and the GPU, as on a DGX Spark
     name: str
     memory_bytes: int  # on each device
-    before_context: bool = False  # CUDA's context has yet to take its share of that
+    pending_bytes: int = 0  # the share of that which CUDA's context and NCCL have yet to take
 
 
 def imagined_gpus(count: int, memory_bytes: int) -> Machine:
     devices = tuple(torch.device("cuda", index) for index in range(count))
-    return Machine(devices, "gpu", "a GPU", memory_bytes, before_context=True)
+    return Machine(devices, "gpu", "a GPU", memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
 
 
-def inspect_machine(names: tuple[str, ...]) -> Machine:
+def inspect_machine(names: tuple[str, ...], rank: int | None = None) -> Machine:
+    """With a rank, only that rank's GPU is measured: a look at another would leave a second context on it."""
+    if names[0] != "cpu":
+        refuse_unusable_gpu()
     if names[0] == "cpu" or (names[0] == "auto" and not torch.cuda.is_available()):
         return Machine((torch.device("cpu"),) * len(names), "cpu", "the CPU", host_memory() // len(names))
 
@@ -36,15 +43,34 @@ def inspect_machine(names: tuple[str, ...]) -> Machine:
         build = "" if torch.version.cuda else " (this build of torch has no CUDA)"
         raise StartupError(f"--device {','.join(names)} needs a GPU that is missing: torch sees {found}{build}")
     devices = tuple(torch.device("cuda", index) for index in indices)
+    measured = devices if rank is None else devices[rank : rank + 1]
     try:
-        properties = torch.cuda.get_device_properties(devices[0])
-        if properties.is_integrated:
-            # CUDA's own figure counts the page cache as used, and that is large after reading a checkpoint.
-            memory = max(host_memory() - _LEFT_TO_THE_SYSTEM, 0)
-            return Machine(devices, "shared", properties.name, memory, before_context=True)
-        return Machine(devices, "gpu", properties.name, min(torch.cuda.mem_get_info(device)[0] for device in devices))
+        properties = torch.cuda.get_device_properties(measured[0])
+        free = min(_free_bytes(device) for device in measured)
     except RuntimeError as error:
-        raise StartupError(f"cannot use {','.join(names)}: {one_line(error)}") from error
+        raise StartupError(
+            f"cannot use {','.join(names)} ({one_line(error)}); see that no other program has it to itself, and that "
+            f"torch {torch.__version__} is built for this GPU"
+        ) from error
+    if properties.is_integrated:
+        # CUDA's own figure counts the page cache as used, and that is large after a download.
+        return Machine(devices, "shared", properties.name, max(host_memory() - _LEFT_TO_THE_SYSTEM, 0))
+    nccl_is_to_come = len(devices) > 1 and not torch.distributed.is_initialized()
+    return Machine(devices, "gpu", properties.name, free, NCCL_BYTES if nccl_is_to_come else 0)
+
+
+def _free_bytes(device: torch.device) -> int:
+    """Once a kernel has run: a build of torch that has none for this GPU fails here, and not after a download."""
+    with torch.cuda.device(device):
+        _use_expandable_segments()
+        torch.ones(1, device=device).item()
+        return torch.cuda.mem_get_info(device)[0]
+
+
+def _use_expandable_segments() -> None:
+    """Fixed segments fragment, and would fill the reserve. Set here, since the variable is read only once."""
+    if not (os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def host_memory() -> int:
@@ -60,3 +86,5 @@ def use_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # float32 is chosen for parity, so it must be float32
+        # Not `use_deterministic_algorithms`, which would turn off cuDNN's attention.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False

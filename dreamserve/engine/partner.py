@@ -11,41 +11,45 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dreamserve.config import Config
-from dreamserve.engine.machine import use_device
+from dreamserve.engine.machine import inspect_machine, use_device
 from dreamserve.engine.plan import Plan
 from dreamserve.engine.storage import Storage
 from dreamserve.errors import CompileError, StartupError, one_line
-from dreamserve.families import open_policy
+from dreamserve.families import open_model
+from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Arrays, Request
+
+_FLOW_ELEMENTS = 1 << 17  # about what crosses between the ranks after a pass
 
 
 class Partner:
-    def __init__(self, config: Config, plan: Plan) -> None:
-        self._config, self._plan = config, plan
+    def __init__(self, config: Config, commits: Commits) -> None:
+        """Starts the process and forms the process group. `memory_bytes` is what its device has left after that."""
+        self._config, self._commits = config, commits
         self._stopped = False
         self._folder = tempfile.mkdtemp(prefix="dreamserve-")
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_follow, args=(config, plan, self._folder, theirs), daemon=True)
+        self._process = context.Process(target=_follow, args=(config, commits, self._folder, theirs), daemon=True)
         self._process.start()
         theirs.close()
+        self._receive()
+        _join_group(torch.device(config.device[0]), self._folder, rank=0)
+        self.memory_bytes: int = self._receive()
 
-    def join(self) -> Mapping[Adapter, str]:
-        """Wait until it has loaded, and form the process group. Returns its identities."""
-        try:
-            loaded = self._pipe.recv()
-        except EOFError:
-            loaded = "its process died"
-        if isinstance(loaded, str):
-            self.stop()
-            raise StartupError(f"the second device could not load the model: {loaded}")
-        _join_group(self._plan.placement.device, self._folder, rank=0)
-        return loaded
+    def load(self, plan: Plan) -> None:
+        """Returns at once, so that both devices load side by side."""
+        self._pipe.send(plan)
+
+    def identities(self) -> Mapping[Adapter, str]:
+        """Waits until it has loaded."""
+        return self._receive()
 
     def step(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool) -> None:
         self._pipe.send((arrays, request, blocks, filled))
@@ -55,11 +59,12 @@ class Partner:
         code = self._process.exitcode
         return None if code is None or self._stopped else f"the second device's process died with status {code}"
 
-    def restarted_eagerly(self) -> "Partner":
+    def restarted_eagerly(self, plan: Plan) -> "Partner":
         self.stop()
         dist.destroy_process_group()
-        partner = Partner(self._config, replace(self._plan, placement=replace(self._plan.placement, compile=False)))
-        partner.join()
+        partner = Partner(self._config, self._commits)
+        partner.load(replace(plan, placement=replace(plan.placement, compile=False)))
+        partner.identities()
         return partner
 
     def stop(self) -> None:
@@ -68,32 +73,51 @@ class Partner:
         self._process.join(10)
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _receive(self) -> Any:
+        try:
+            answer = self._pipe.recv()
+        except EOFError:
+            answer = StartupError("its process died")
+        if isinstance(answer, StartupError):
+            self.stop()
+            raise StartupError(f"the second device could not load the model: {answer}")
+        return answer
+
 
 def _join_group(device: torch.device, folder: str, rank: int) -> None:
     # The ranks meet through a file, so there is no port to clash on, and they listen on loopback only.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     store = dist.FileStore(os.path.join(folder, "group"), 2)
+    use_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=2)
+    # NCCL takes its buffers at the first collective of each kind, and that must come before the pool is sized.
+    flows = torch.zeros(3, _FLOW_ELEMENTS, device=device)
+    dist.all_gather(list(flows[1:]), flows[0])
+    flows[1, 0].item()
 
 
-def _follow(config: Config, plan: Plan, folder: str, pipe: Connection) -> None:
+def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> None:
     # A signal to the whole group must leave the running step time to finish. This process goes with its parent.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
-    placement = replace(plan.placement, device=plan.machine.devices[1], rank=1)
     with torch.inference_mode():
         try:
-            use_device(placement.device)
-            model = open_policy(config.model_name, config.model_options).load(placement)
+            policy = open_model(config, commits).policy
+            device = inspect_machine(config.device, rank=1).devices[1]
+            pipe.send("joining")
+            _join_group(device, folder, rank=1)
+            pipe.send(inspect_machine(config.device, rank=1).memory_bytes)
+            plan: Plan = pipe.recv()
+            placement = replace(plan.placement, device=device, rank=1)
+            model = policy.load(placement)
             storage = Storage(plan.footprint, placement, plan.pool_blocks)
         except Exception as error:
-            pipe.send(one_line(error))
+            pipe.send(StartupError(one_line(error)))
             return
         pipe.send(dict(model.identities))
-        _join_group(placement.device, folder, rank=1)
         while True:
             arrays, request, blocks, filled = pipe.recv()
             try:

@@ -11,7 +11,6 @@ from dreamserve.errors import StartupError
 from dreamserve.policy import Footprint, Placement, Policy
 from dreamserve.units import format_bytes
 
-_CUDA_CONTEXT_BYTES = 1 << 29
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
 _CPU_POOL_BYTES = 256 << 20
 _SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's too
@@ -42,9 +41,13 @@ class Plan:
         return self.footprint.weight_bytes - self.host_weight_bytes
 
     @property
+    def step_bytes(self) -> int:
+        """What torch's allocator may reserve besides the weights and the pool."""
+        return self.footprint.working_bytes + (0 if self.machine.kind == "cpu" else _CUDA_WORKSPACE_BYTES)
+
+    @property
     def reserve_bytes(self) -> int:
-        workspace = 0 if self.machine.kind == "cpu" else _CUDA_WORKSPACE_BYTES
-        return self.footprint.working_bytes + workspace + (_CUDA_CONTEXT_BYTES if self.machine.before_context else 0)
+        return self.step_bytes + self.machine.pending_bytes
 
     @property
     def room_bytes(self) -> int:
@@ -135,6 +138,7 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
         fp8=config.dtype == "fp8",
         compile=not on_cpu if config.compile is None else config.compile,
         ranks=len(machine.devices),
+        shared_memory=machine.kind == "shared",
     )
     if placement.fp8 and "fp8" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run in fp8")

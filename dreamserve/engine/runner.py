@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from dreamserve.config import Config
 from dreamserve.engine.blocks import BlockPool
 from dreamserve.engine.journal import Journal, Reply
 from dreamserve.engine.machine import use_device
@@ -15,18 +15,21 @@ from dreamserve.engine.partner import Partner
 from dreamserve.engine.plan import Plan
 from dreamserve.engine.stopwatch import Stopwatch
 from dreamserve.engine.storage import Storage
-from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
+from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
 from dreamserve.policy import Arrays, Policy, Request
 
 log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, policy: Policy, plan: Plan, config: Config) -> None:
-        self.policy, self.plan = policy, plan
+    def __init__(self, policy: Policy, plan: Plan, partner: Partner | None = None) -> None:
+        self.policy, self.plan, self.partner = policy, plan, partner
         self.pool = BlockPool(plan.pool_blocks)
-        use_device(plan.placement.device)
-        self.partner = Partner(config, plan) if plan.placement.ranks == 2 else None
+        self._compiled = plan.placement.compile
+        use_device(device := plan.placement.device)
+        self.reserved_by_others = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+        if partner:
+            partner.load(plan)
         with torch.inference_mode():
             self.model = policy.load(plan.placement)
             self.storage = Storage(plan.footprint, plan.placement, plan.pool_blocks)
@@ -34,8 +37,14 @@ class Runner:
             raise StartupError(
                 f"{type(self.model).__name__}.identities must have a digest for each of the policy's robots"
             )
-        if self.partner and self.partner.join() != self.model.identities:
+        if partner and partner.identities() != self.model.identities:
             raise StartupError("the two devices loaded different weights; did the checkpoint change while it was read?")
+
+    @property
+    def runtime(self) -> dict[str, Any]:
+        """What really runs, which after a failed compilation is not what was planned."""
+        planned = {"device": self.plan.machine.name, "dtype": self.plan.precision}
+        return planned | {"compile": self._compiled, **self.model.kernel_choices}
 
     def run(self, journal: Journal, request: Request, waiting: Sequence[str] = ()) -> tuple[Journal, Reply]:
         """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
@@ -67,8 +76,12 @@ class Runner:
         if self.partner:
             self.partner.step(arrays, request, blocks, filled)
         stopwatch = Stopwatch(self.plan.placement.device)
-        with torch.inference_mode():
-            outcome = self.model.step(arrays, request, self.storage.lease(blocks, filled, stopwatch.stage))
+        try:
+            with torch.inference_mode():
+                outcome = self.model.step(arrays, request, self.storage.lease(blocks, filled, stopwatch.stage))
+        except CompileError:
+            self._compiled = False
+            raise
         stages = stopwatch.read()
         seconds = time.perf_counter() - start
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dreamserve.engine.journal import Reply
+from dreamserve.engine.plan import Plan
 from dreamserve.engine.runner import Runner
 from dreamserve.engine.window import WindowCall, walk_window
 from dreamserve.errors import CompileError, StartupError, StepError
@@ -34,7 +35,7 @@ def warm_up(runner: Runner) -> Pace:
     except CompileError as error:
         log.warning("compilation failed (%s); serving in eager mode, which is slower", error)
     if runner.partner:
-        runner.partner = runner.partner.restarted_eagerly()
+        runner.partner = runner.partner.restarted_eagerly(runner.plan)
     return _self_test(runner)
 
 
@@ -48,7 +49,7 @@ def _self_test(runner: Runner) -> Pace:
     except StepError as error:
         raise StartupError(f"the warm-up failed: {error}") from error
     if on_gpu:
-        check_peak_memory(runner, torch.cuda.max_memory_allocated())
+        check_peak_memory(runner.plan, torch.cuda.max_memory_reserved() - runner.reserved_by_others)
     return max(paces, key=lambda pace: pace.step_seconds)
 
 
@@ -84,12 +85,12 @@ def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
     )
 
 
-def check_peak_memory(runner: Runner, peak_bytes: int) -> None:
-    plan = runner.plan
+def check_peak_memory(plan: Plan, reserved_bytes: int) -> None:
+    """By what the allocator took from the device, which is more than the tensors that it handed out."""
     pool_bytes = plan.pool_blocks * plan.block_bytes
-    used = peak_bytes - plan.weight_bytes - pool_bytes
-    excess = f"a step took {format_bytes(used)}, more than the reserve of {format_bytes(plan.reserve_bytes)}"
-    if used > plan.reserve_bytes + plan.room_bytes - pool_bytes:
+    used = reserved_bytes - plan.weight_bytes - pool_bytes
+    excess = f"a step took {format_bytes(used)}, more than the reserve of {format_bytes(plan.step_bytes)}"
+    if used > plan.step_bytes + plan.room_bytes - pool_bytes:
         raise StartupError(f"the warm-up failed: {excess}; lower --kv-blocks from {plan.pool_blocks}")
-    if used > plan.reserve_bytes:
+    if used > plan.step_bytes:
         log.warning("%s, though the memory that the pool leaves unused covers it", excess)

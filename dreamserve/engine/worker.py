@@ -45,8 +45,8 @@ class Worker(Backend):
             queued, running = len(self._queue), len(self._running)
         if self.runner is None:
             return Load(queued, running, 0, [], 0)
-        pool = self.runner.pool.state()
-        return Load(queued, running, self.runner.plan.block_bytes, [pool], pool.evictions)
+        pool, runtime = self.runner.pool.state(), self.runner.runtime if self.ready.done() else None
+        return Load(queued, running, self.runner.plan.block_bytes, [pool], pool.evictions, runtime)
 
     def _work(self) -> None:
         try:

@@ -12,6 +12,7 @@ import uvicorn
 
 from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.app import create_app
+from dreamserve.server.listener import start_listening
 from dreamserve.server.service import Service
 from dreamserve.server.transport import Peer
 
@@ -46,6 +47,7 @@ class Server(uvicorn.Server):
         self._announced = False
         host, port = listener.getsockname()[:2]
         self.url = f"{'wss' if config.tls_cert else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
+        start_listening(listener)
 
     def serve_until_stopped(self) -> str | None:
         """Returns the reason if the backend failed, and None after a signal."""
@@ -80,6 +82,7 @@ class Server(uvicorn.Server):
             self.service.loading_ended.set()
         if not self._announced and backend.problem() is None:
             self._announced = True
+            log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.load().runtime or {}).items()))
             log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
         if backend.failed.done():
             await asyncio.sleep(_LINGER_SECONDS if backend.ready.done() else 0)

@@ -1,4 +1,4 @@
-"""The listening socket, and the checks that come with it. All of it happens before any weights are read."""
+"""The listening socket, and the checks that come with it."""
 
 import ipaddress
 import logging
@@ -6,6 +6,7 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
+from typing import Any
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError, one_line
@@ -13,7 +14,8 @@ from dreamserve.errors import StartupError, one_line
 log = logging.getLogger(__name__)
 
 
-def listen(config: Config) -> socket.socket:
+def reserve_port(config: Config) -> socket.socket:
+    """A socket that is bound and refuses connections, which clients retry. Accepted early, they would time out."""
     if config.tls_cert:
         try:
             # With a password given, an encrypted key is an error and not a prompt.
@@ -32,10 +34,9 @@ def listen(config: Config) -> socket.socket:
                 "name a checkpoint, or ask for it with 'dreamserve serve demo'"
             )
         # asyncio turns Nagle's algorithm off only for sockets whose protocol says TCP.
-        bound = socket.create_server(address, family=family, backlog=2048)
-        listener = socket.socket(family, socket.SOCK_STREAM, protocol, fileno=bound.detach())
+        listener = _bind(socket.socket(family, socket.SOCK_STREAM, protocol), address)
     except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {config.host}:{config.port}: {reason}; see --host and --port") from error
 
     if not on_loopback and not config.api_key:
@@ -46,3 +47,26 @@ def listen(config: Config) -> socket.socket:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return listener
+
+
+def _bind(listener: socket.socket, address: Any) -> socket.socket:
+    try:
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        try:
+            listener.bind(address)  # first without SO_REUSEADDR, under which a second server could bind it too
+        except OSError:  # perhaps only by the last server's closed connections
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def start_listening(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # its connections must not block the next server
+    try:
+        listener.listen(2048)
+    except OSError as error:
+        raise StartupError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from error

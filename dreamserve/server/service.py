@@ -12,7 +12,8 @@ from dreamserve.engine.journal import Reply
 from dreamserve.engine.sessions import Sessions
 from dreamserve.engine.store import Store
 from dreamserve.engine.table import Session
-from dreamserve.policy import Adapter, Policy
+from dreamserve.families import OpenedModel
+from dreamserve.policy import Adapter
 from dreamserve.recording.recorder import Recorder
 from dreamserve.server.metrics import Metrics
 
@@ -20,8 +21,8 @@ VERSION = version("dreamserve")
 
 
 class Service:
-    def __init__(self, config: Config, policy: Policy, backend: Backend) -> None:
-        self.config, self.policy, self.backend = config, policy, backend
+    def __init__(self, config: Config, model: OpenedModel, backend: Backend) -> None:
+        self.config, self.policy, self.backend, self._model = config, model.policy, backend, model
         self.store = Store(config.state_dir, config.state_budget) if config.state_dir else None
         self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
         self.sessions = Sessions(backend, config.max_sessions, self.store)
@@ -32,6 +33,10 @@ class Service:
         self.connections = 0
         self.answering = 0  # requests between their arrival and their reply
         self.loading_ended = asyncio.Event()  # in success, failure or a stop; wakes requests in their order of arrival
+
+    def keep_revisions(self) -> None:
+        """Once the model has passed its warm-up, later starts serve the same commits."""
+        self.backend.ready.add_done_callback(lambda _: self._model.downloads.keep())
 
     def observe(self, reply: Reply, history: str, seconds: float) -> None:
         self.metrics.observe(reply, seconds)
@@ -45,7 +50,13 @@ class Service:
         status = {
             "version": VERSION,
             "problem": self.backend.problem(),
-            "model": {"name": self.config.model_name, "trained": policy.trained, "identity": self._identity(None)},
+            "model": {
+                "name": self.config.model_name,
+                "revision": self._model.commit,
+                "trained": policy.trained,
+                "identity": self._identity(None),
+            },
+            "runtime": load.runtime,
             "robot": policy.robots[None].describe(),
             "adapters": {
                 name: {"identity": self._identity(name), "path": f"/adapters/{name}", "robot": robot.describe()}

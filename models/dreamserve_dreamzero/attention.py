@@ -1,45 +1,76 @@
-"""Chooses the attention kernel by timing each on this device, since GPUs differ in which one is their default."""
+"""Chooses the attention kernel. GPUs differ in which is the fastest, and the kernels differ in how they round."""
 
-import logging
 import statistics
-import time
 import warnings
+from contextlib import AbstractContextManager
+from time import perf_counter
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dreamserve.choices import choose_once
+from dreamserve.errors import StartupError
+from dreamserve.policy import Placement
 from dreamserve_dreamzero.sizes import TransformerSizes
 from dreamserve_dreamzero.transformer import attend
 from dreamserve_dreamzero.window import Window
 
-log = logging.getLogger(__name__)
+KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_MARGIN = 0.9  # a later kernel must win clearly, so that machines of one kind agree
 
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MARGIN = 0.9  # a later kernel must win clearly, or restarts would flip between two that round differently
+
+def preferring(kernel: str) -> AbstractContextManager[object]:
+    """The two general kernels remain for shapes that this one does not take, such as the VAE's one wide head."""
+    return sdpa_kernel([KERNELS[kernel], KERNELS["efficient"], KERNELS["math"]], set_priority=True)
 
 
-def rank_backends(
-    sizes: TransformerSizes, window: Window, device: torch.device, dtype: torch.dtype
-) -> list[SDPBackend]:
-    """All backends, the fastest at a denoising pass first. The others remain for shapes that it does not take."""
-    queries, keys = (
-        torch.randn(2, frames * window.frame_tokens + 25, sizes.dim, device=device, dtype=dtype)
-        for frames in (window.chunk_frames, window.chunk_frames + window.max_context)
-    )
+def choose_kernel(asked: str | None, sizes: TransformerSizes, window: Window, placement: Placement) -> str:
+    device, dtype = placement.device, placement.dtype
+    if device.type == "meta":
+        return asked or "flash"
 
-    def seconds() -> float:
-        start = time.perf_counter()
-        attend(queries, keys, keys, sizes.heads)[0, 0, 0].item()
-        return time.perf_counter() - start
+    def seconds(kernel: str, queries: int, keys: int) -> float:
+        q, k = (torch.randn(2, tokens, sizes.dim, device=device, dtype=dtype) for tokens in (queries, keys))
+        runs = []
+        with sdpa_kernel(KERNELS[kernel]), warnings.catch_warnings(action="ignore"):
+            for _ in range(9):
+                start = perf_counter()
+                attend(q, k, k, sizes.heads)[0, 0, 0].item()
+                runs.append(perf_counter() - start)
+        return statistics.median(runs)
 
-    best, best_seconds = SDPBackend.MATH, float("inf")
-    for backend in BACKENDS[:-1]:
+    def runs(kernel: str) -> bool:
         try:
-            with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-                median = statistics.median(seconds() for _ in range(9))
+            seconds(kernel, 16, 32)
         except RuntimeError:  # not built for this device or dtype
-            continue
-        if median < _MARGIN * best_seconds:
-            best, best_seconds = backend, median
-    log.info("attention kernel: %s", best.name.lower())
-    return sorted(BACKENDS, key=lambda backend: backend != best)
+            return False
+        return True
+
+    usable = [kernel for kernel in KERNELS if runs(kernel)]
+    if asked:
+        if asked not in usable:
+            raise StartupError(f"--attention {asked} cannot run on {device} in {dtype}; use one of {', '.join(usable)}")
+        return asked
+    candidates = [kernel for kernel in usable if kernel != "math"] or usable  # math needs gigabytes at the real size
+    if len(candidates) == 1:
+        return candidates[0]
+
+    # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
+    shape = [
+        frames * window.frame_tokens + 25 for frames in (window.chunk_frames, window.chunk_frames + window.max_context)
+    ]
+
+    def fastest() -> str:
+        times = {kernel: seconds(kernel, *shape) for kernel in candidates}
+        return next(kernel for kernel in candidates if _MARGIN * times[kernel] <= min(times.values()))
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    question = (
+        f"attention on {name} in {dtype}, {sizes.heads} heads, width {sizes.dim}, {shape[0]} by {shape[1]} tokens"
+    )
+    return choose_once(question, candidates, fastest)

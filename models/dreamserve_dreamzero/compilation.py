@@ -27,9 +27,11 @@ INDUCTOR_OPTIONS: dict[str, str | int | bool | Callable[..., Any]] = {
 
 
 class Compiler:
-    def __init__(self, transformer: Transformer, backend: str = "inductor") -> None:
+    def __init__(self, transformer: Transformer, backend: str = "inductor", attention: str = "flash") -> None:
         self._blocks = transformer.layers
-        options = INDUCTOR_OPTIONS if backend == "inductor" else None
+        # The attention kernel is fixed in the compiled code, and torch's caches would not notice that it had changed.
+        kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
+        options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
         self._halves = {
             name: torch.compile(getattr(Block, name), fullgraph=True, dynamic=False, backend=backend, options=options)
             for name in _HALVES

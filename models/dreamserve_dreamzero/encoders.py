@@ -6,11 +6,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
 from dreamserve_dreamzero.sizes import IMAGE_TOKENS, TEXT_ROWS, ImageSizes, TextSizes
 
 CACHED_PROMPTS = 64
+# Not cuDNN, which builds a plan for each length that it has not met, and so would stall the robot on a new prompt.
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
@@ -35,7 +38,8 @@ class TextEncoder(nn.Module):
     def forward(self, tokens: np.ndarray) -> Tensor:
         """(n,) -> (512, width) on this encoder's device. The rows of zeros after the prompt are attended to."""
         ids = torch.tensor(tokens).to(self.umt5.embed_tokens.weight.device)
-        encoded = self.umt5(input_ids=ids[None]).last_hidden_state[0]
+        with sdpa_kernel(_ANY_LENGTH, set_priority=True):
+            encoded = self.umt5(input_ids=ids[None]).last_hidden_state[0]
         return F.pad(encoded, (0, 0, 0, TEXT_ROWS - len(tokens)))
 
     def cached(self, tokens: np.ndarray) -> Tensor:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from dreamserve_dreamzero.lora import Delta, Deltas
 from dreamserve_dreamzero.network import Slot
-from dreamserve_dreamzero.weights import Stored, Tensors
+from dreamserve_dreamzero.weights import Shard, Stored, Tensors
 
 _BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this bounds the host's memory
 
@@ -29,14 +29,17 @@ def _digest_tensor(tensor: Tensor) -> str:
 class Reader:
     """Reads tensors while other threads hash them, since one thread hashes more slowly than a fast disk reads."""
 
-    def __init__(self, hashers: ThreadPoolExecutor) -> None:
-        self._hashers = hashers
+    def __init__(self, hashers: ThreadPoolExecutor, evict: bool) -> None:
+        """With `evict`, each shard leaves the page cache once it has been read."""
+        self._hashers, self._evict = hashers, evict
+        self._shard: Shard | None = None
         self._digests: dict[str, Future[str]] = {}
         self._backlog: deque[tuple[Future[str], int]] = deque()
 
     def read(self, name: str, stored: Stored) -> Tensor:
         while sum(size for _, size in self._backlog) > _BACKLOG_BYTES or (self._backlog and self._backlog[0][0].done()):
             self._backlog.popleft()[0].result()
+        self._turn_to(stored.shard)
         tensor = stored.read()
         self._digests[name] = self._hashers.submit(_digest_tensor, tensor)
         self._backlog.append((self._digests[name], tensor.nbytes))
@@ -48,7 +51,14 @@ class Reader:
         return down.to(device).float(), up.to(device).float() * delta.scale
 
     def digests(self) -> dict[str, str]:
+        """Of all that has been read. This ends the reading."""
+        self._turn_to(None)
         return {name: self._digests[name].result() for name in sorted(self._digests)}
+
+    def _turn_to(self, shard: Shard | None) -> None:
+        if self._shard and self._shard is not shard:
+            self._shard.release(self._evict)
+        self._shard = shard
 
 
 def fill(

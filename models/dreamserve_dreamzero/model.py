@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
-from dreamserve.policy import Adapter, Arrays, Lease, Model, Outcome, Placement, Request
+from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
 from dreamserve_dreamzero.adapters import Adapters
-from dreamserve_dreamzero.attention import rank_backends
+from dreamserve_dreamzero.attention import choose_kernel, preferring
 from dreamserve_dreamzero.blueprint import Blueprint
 from dreamserve_dreamzero.call import Call
 from dreamserve_dreamzero.canvas import FRAMES_PER_CALL
@@ -31,13 +30,17 @@ _WINDOW_ARRAYS = ("image", "condition", "latents")
 
 
 class DreamZero(Model):
-    def __init__(self, blueprint: Blueprint, placement: Placement, cpu_noise: bool, dry: bool) -> None:
+    def __init__(self, blueprint: Blueprint, placement: Placement, options: ModelOptions) -> None:
         self._variants, self._sizes = blueprint.variants, blueprint.sizes
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
-        self._cpu_noise = cpu_noise or device.type != "cuda"
+        self._cpu_noise, dry = options.noise == "cpu" or device.type != "cuda", options.dry
         self._guidance = Split(placement.rank) if placement.ranks == 2 else Batched()
         if placement.fp8 and not dry:
             probe_fp8(device)
+        self._attention = choose_kernel(
+            options.attention, self._sizes.transformer, self._variants[None].window, placement
+        )
+        self.kernel_choices = {"attention": self._attention}
 
         self.network = Network(blueprint.sizes, dtype, placement.fp8)
         self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)
@@ -47,32 +50,25 @@ class DreamZero(Model):
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
             for name, variant in self._variants.items()
         }
-        self._backends = None
-        if device.type == "cuda":
-            self._backends = rank_backends(self._sizes.transformer, self._variants[None].window, device, dtype)
-        self.compiler = Compiler(self.network.transformer) if placement.compile else None
+        self.compiler = Compiler(self.network.transformer, attention=self._attention) if placement.compile else None
 
     def _load(self, blueprint: Blueprint, placement: Placement, dry: bool) -> None:
         with ThreadPoolExecutor(8, "digest") as hashers:
-            reader = Reader(hashers)
+            reader = Reader(hashers, placement.shared_memory)
             if not dry:
                 fill(self.network.slots(), blueprint.tensors, blueprint.merged, reader, self._device)
             weights = reader.digests()
             self._adapters = Adapters(self.network.transformer, self._variants)
             identities: dict[Adapter, str] = {}
             for name in self._variants:
-                reader = Reader(hashers)
+                reader = Reader(hashers, placement.shared_memory)
                 if name and not dry:
                     self._adapters.load(name, reader, weights, self._device)
                 identities[name] = _identity(blueprint, name, placement, weights, reader.digests())
         self.identities = identities
 
     def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
-        with ExitStack() as stack:
-            if self._backends:
-                stack.enter_context(sdpa_kernel(self._backends, set_priority=True))
-            if self.compiler:
-                stack.enter_context(self.compiler.guarded())
+        with preferring(self._attention), self.compiler.guarded() if self.compiler else nullcontext():
             self._adapters.select(request.adapter)
             return self._step(journal, request, lease)
 

@@ -38,7 +38,7 @@ def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
 class DreamZeroPolicy(Policy):
     supports = frozenset(
         {"steps", "tokenizer", "embodiment", "prompt_template", "base", "adapters", "noise", "layers"}
-        | {"fp8", "ranks", "return_video"}
+        | {"attention", "fp8", "ranks", "return_video"}
     )
     warm_up_sampling = ({"steps": (0, 1)},)  # a pass with both branches and a pass with one, whatever --steps is
 
@@ -81,7 +81,7 @@ class DreamZeroPolicy(Policy):
     def load(self, placement: Placement) -> DreamZero:
         if not self._options.dry and placement.rank == 0:
             self._log_action_ranges()
-        return DreamZero(self.blueprint, placement, self._options.noise == "cpu", self._options.dry)
+        return DreamZero(self.blueprint, placement, self._options)
 
     def picture(self, request: Request) -> Picture:
         embodiment = self.blueprint.variants[request.adapter].embodiment

@@ -1,7 +1,9 @@
 """Finds a checkpoint's tensors, by name and shape, without reading them."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,10 +17,36 @@ from dreamserve.errors import StartupError, one_line
 PREFIX = "action_head."
 
 
+class Shard:
+    """A safetensors file, or a .pth file. That is mapped from its first use until `release`."""
+
+    def __init__(self, checkpoint: Checkpoint, file: str) -> None:
+        self._checkpoint, self._file = checkpoint, file
+        self._mapped: Mapping[str, Tensor] | None = None
+
+    def read(self, name: str) -> Tensor:
+        if not self._file.endswith(".pth"):
+            with self._checkpoint.open_shard(self._file) as tensors:
+                return tensors.get_tensor(name)
+        if self._mapped is None:
+            self._mapped = _pickled(self._checkpoint.path(self._file))
+        return self._mapped[name].detach().clone()  # an upload straight from a mapping is slow where memory is shared
+
+    def release(self, evict: bool) -> None:
+        """With `evict`, drop the file from the page cache too."""
+        self._mapped = None
+        if evict:
+            with suppress(OSError), self._checkpoint.path(self._file).open("rb") as file:
+                with suppress(OSError):  # some read-only file systems refuse it
+                    os.fdatasync(file)  # a fresh download's pages are dirty, and those would stay
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    shard: Shard | None = None
 
 
 Tensors = dict[str, Stored]  # in the order in which to read them; names are without PREFIX and PEFT's wrappers
@@ -57,9 +85,10 @@ def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
         ("image_encoder.model.", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"),
         ("vae.model.", "Wan2.2_VAE.pth" if wan22 else "Wan2.1_VAE.pth"),
     ):
+        shard = Shard(checkpoint, file)
         for name, tensor in _pickled(checkpoint.path(file)).items():
             if not name.startswith("textual."):  # CLIP's text tower
-                tensors[prefix + name] = Stored(tuple(tensor.shape), tensor.detach)
+                tensors[prefix + name] = Stored(tuple(tensor.shape), partial(shard.read, name), shard)
     return tensors
 
 
@@ -82,24 +111,20 @@ def _sharded(checkpoint: Checkpoint, stem: str) -> Tensors:
                 pass
             case _:
                 raise StartupError(f"{index} of {checkpoint.name} has no weight_map")
-    headers = {shard: checkpoint.shapes(shard) for shard in sorted(set(listed.values())) or [f"{stem}.safetensors"]}
+    headers = {file: checkpoint.shapes(file) for file in sorted(set(listed.values())) or [f"{stem}.safetensors"]}
     tensors: Tensors = {}
-    for shard, shapes in headers.items():
+    for file, shapes in headers.items():
         if shapes is None:
             error = ShardsAbsent if listed and not any(headers.values()) else StartupError
-            raise error(f"{checkpoint.name} has no {shard}")
+            raise error(f"{checkpoint.name} has no {file}")
+        shard = Shard(checkpoint, file)
         for name, shape in shapes.items():
             if name in tensors:
                 raise StartupError(f"{checkpoint.name} has {name} in two shards")
-            tensors[name] = Stored(shape, partial(_read, checkpoint, shard, name))
+            tensors[name] = Stored(shape, partial(shard.read, name), shard)
     if missing := [name for name in listed if name not in tensors]:
         raise StartupError(f"{listed[missing[0]]} of {checkpoint.name} is missing {missing[0]}, which the index lists")
     return tensors
-
-
-def _read(checkpoint: Checkpoint, shard: str, name: str) -> Tensor:
-    with checkpoint.open_shard(shard) as tensors:
-        return tensors.get_tensor(name)
 
 
 def check_tensors(

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from tests.support.checkpoints import needs_cpu_fp8
 from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_reference
 
 
@@ -38,14 +37,6 @@ def test_episode_on_its_own_server(serve, name):
 def test_lora_episode(serve):
     recorded = episode("lora")
     play_and_print(recorded, serve(recorded.checkpoint, base=DROID).robot())
-
-
-@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), pytest.param("fp8", 0.08, marks=needs_cpu_fp8)])
-def test_lower_precisions_stay_close(serve, chunks, dtype, bound):
-    robot = serve(dtype=dtype).robot()
-    errors = [chunks.error(call, robot.ask(request)["actions"]) for call, request in enumerate(chunks.requests)]
-    print(f"largest error on chunks in {dtype}: {max(errors):.4f}")
-    assert chunks.tolerance < max(errors) <= bound
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """Fine-tunes: merged at load, and side by side on one base."""
 
 import logging
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import StartupError
+from dreamserve.policy import Placement
 from dreamserve_dreamzero.lora import LoraLinear
 from tests.support.checkpoints import (
     CONF,
@@ -237,3 +241,26 @@ def test_an_adapter_brings_its_own_robot(serve, adapter):
         np.testing.assert_allclose(robot.ask(request)["actions"], expected, atol=1e-4)
     episode("lora").play(server.robot("/adapters/tuned"), [0, 1])
     assert "path" in robot.refused(requests[0] | {"adapter": "tuned"})
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_shards_leave_the_page_cache_where_it_is_the_devices_memory_and_none_is_read_in_place(
+    wan, monkeypatch, shared_memory
+):
+    def mapped():
+        return {Path(region.path).name for region in psutil.Process().memory_maps() if str(wan) in region.path}
+
+    dropped, policy = [], open_model(LORA, base=wan)
+    monkeypatch.setattr(
+        os, "posix_fadvise", lambda file, *_: dropped.append((Path(f"/proc/self/fd/{file}").resolve().name, mapped()))
+    )
+    with torch.inference_mode():
+        policy.load(Placement(torch.device("cpu"), torch.float32, shared_memory=shared_memory))
+    shards = {"model.safetensors", *(file.name for file in wan.iterdir() if file.name != "config.json")}
+    assert {name for name, _ in dropped} == (shards if shared_memory else set())
+    assert not any(still_mapped for _, still_mapped in dropped) and not mapped()
+
+    stored = policy.blueprint.tensors["vae.model.conv1.weight"]
+    tensor = stored.read()
+    stored.shard.release(evict=False)
+    assert tensor.shape == stored.shape and not mapped()

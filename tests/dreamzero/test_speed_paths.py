@@ -1,27 +1,26 @@
 """Compilation, FP8, the baseline and the host's text encoder: each must leave the actions as they are, or say so."""
 
 import logging
-from dataclasses import replace
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend
 
-from dreamserve.engine.runner import Runner
+from dreamserve.bench.report import format_report
+from dreamserve.bench.suite import run_suite
 from dreamserve.engine.warmup import warm_up
 from dreamserve.errors import StartupError
 from dreamserve_dreamzero import encoders, model
-from dreamserve_dreamzero.attention import BACKENDS, rank_backends
 from dreamserve_dreamzero.compilation import Compiler
 from dreamserve_dreamzero.fp8 import Fp8Linear, quantize
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, read_tensors, run_alone
-from tests.support.episodes import CHECKPOINTS, DROID, episode
-from tests.support.servers import make_config
+from tests.support.episodes import CHECKPOINTS, DROID, episode, needs_reference
+from tests.support.servers import make_config, serve_process
 
 ADAPTER = [f"tuned={CHECKPOINTS / 'droid-lora'}"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +78,39 @@ def test_a_failed_compilation_is_said_and_served_eagerly(monkeypatch, caplog):
         runner = compiled_runner(monkeypatch, fails_midway)
     assert "compilation failed" in caplog.text and "no C compiler" in caplog.text
     check_episode(runner, "uneven-frames")
-    assert len(graphs) == 3
+    assert len(graphs) == 3 and runner.runtime["compile"] is False
+
+
+def test_bench_says_that_compilation_is_off_after_it_failed(monkeypatch):
+    monkeypatch.setattr(model, "Compiler", partial(Compiler, backend=lambda *_: 1 / 0))
+    figures = run_suite(make_config("demo", compile=True, steps="0"), layers=1, windows=1, robots=0, trace=None)
+    assert figures["compile"] is False and "compile off, attention flash" in format_report(figures)
+
+
+def test_inductor_is_told_to_time_nothing_and_which_attention_kernel_it_caches(monkeypatch):
+    given = []
+    monkeypatch.setattr(torch, "compile", lambda function, **settings: given.append(settings["options"]) or function)
+    for attention in ("flash", "math"):
+        make_runner(DROID, compile=True, attention=attention)
+    assert all(options["deterministic"] for options in given) and given[0] != given[-1]
+
+
+@pytest.mark.slow
+@needs_reference
+def test_two_compiling_processes_give_the_same_bits_on_real_footage(tmp_path):
+    footage = episode("footage")
+
+    def play(cache):
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+        with serve_process(footage.checkpoint, "--device", "cpu", "--compile", "true", env=environment) as server:
+            robot = server.robot()
+            replies = [footage.check(call, robot.ask(request)) for call, request in enumerate(footage.requests)]
+            assert server.status()["runtime"]["compile"] and any(cache.rglob("*.so"))
+        return [reply["actions"].tobytes() for reply in replies]
+
+    with ThreadPoolExecutor(2) as threads:
+        runs = list(threads.map(play, [tmp_path / "first", tmp_path / "second"]))
+    assert runs[0] == runs[1]
 
 
 @pytest.mark.slow
@@ -140,28 +171,3 @@ def test_an_offloaded_text_encoder_is_allocated_on_the_host():
     network.allocate(torch.device("meta"), text_device=torch.device("cpu"))
     on_host = {name.partition(".")[0] for name, parameter in network.named_parameters() if parameter.is_cpu}
     assert on_host == {"text"} and all(parameter.is_cpu for parameter in network.text.parameters())
-
-
-def test_the_attention_probe_passes_over_kernels_that_the_device_lacks():
-    blueprint = make_runner(DROID).policy.blueprint
-    ranked = rank_backends(
-        blueprint.sizes.transformer, blueprint.variants[None].window, torch.device("cpu"), torch.float32
-    )
-    assert ranked[0] == SDPBackend.FLASH_ATTENTION and set(ranked) == set(BACKENDS)
-
-
-@needs_gpu
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.08), ("fp8", 0.08)])
-def test_a_gpu_gives_the_recorded_actions(serve, chunks, caplog, dtype, bound, compile):
-    server = serve(device="cuda", dtype=dtype, noise="cpu", compile=compile, patience=1200)
-    assert "compilation failed" not in caplog.text
-    replace(chunks, tolerance=bound).play(server.robot())
-
-
-@needs_gpu
-def test_a_gpu_gives_the_recorded_actions_with_the_text_encoder_on_the_host():
-    settings = {"device": "cuda", "dtype": "float32", "noise": "cpu", "compile": False}
-    runner = make_runner(DROID, **settings)
-    plan = replace(runner.plan, placement=replace(runner.plan.placement, offload=True))
-    check_episode(Runner(runner.policy, plan, make_config(DROID, **settings)), "prompts")

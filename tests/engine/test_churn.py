@@ -23,7 +23,7 @@ QUICK = REQUESTS[0] | {"sampling_params": {"steps": [0]}}  # takes as many block
 
 @pytest.fixture(scope="module")
 def one_window(request):
-    model, device = request.config.getoption("model") or DROID, request.config.getoption("device")
+    model, device = request.config.getoption("model") or DROID, request.config.getoption("device") or "cpu"
     with serving(model, device=device, kv_blocks=14, patience=PATIENCE) as server:
         yield server
 

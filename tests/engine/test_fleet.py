@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from dreamserve.engine.fleet.actor import Loaded
 from dreamserve.recording.format import open_recording
 from tests.support.checkpoints import copy_checkpoint, editing_tensors
 from tests.support.episodes import CHECKPOINTS, DROID, episode
@@ -62,6 +64,7 @@ def test_no_robot_notices_a_replica_that_dies(tmp_path):
         assert len(listening) > 3 and all(
             ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening
         )
+        assert [replica["runtime"] for replica in replicas(server)] == [server.status()["runtime"]] * 2
         before = {replica["pid"] for replica in replicas(server)}
 
         def kill_one():
@@ -181,3 +184,15 @@ def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no
         wait_for(lambda: server.status()["queue"]["waiting"])
         server.process.terminate()
         assert (robot.close_code(), server.process.wait(PATIENCE)) == (1012, 0), server.log()
+
+
+def test_replicas_must_agree_on_what_runs_but_not_on_their_gpu():
+    runtime = {"device": "H100", "dtype": "bfloat16", "compile": True, "attention": "cudnn"}
+    fleet = Loaded(1, "node", {None: "weights"}, {}, {}, runtime, 0, [], None, None)
+
+    def differences(**changes):
+        return replace(fleet, runtime=runtime | changes).differences(fleet)
+
+    assert differences(device="H200") == []
+    assert differences(attention="flash") == ["attention (flash, not cudnn; give all the same with --attention)"]
+    assert differences(compile=False) == ["compile (False, not True; give all the same with --compile)"]

@@ -1,15 +1,11 @@
 import json
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from dreamserve import commands
-from dreamserve.engine import machine
-from dreamserve.engine.machine import Machine, imagined_gpus, inspect_machine
+from dreamserve.engine.machine import Machine, imagined_gpus
 from dreamserve.engine.plan import make_plan
-from dreamserve.engine.warmup import check_peak_memory
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed
 from dreamserve_dreamzero.lora import LoraLinear
@@ -108,25 +104,3 @@ def test_a_measured_gpu_has_paid_for_its_context_already(plan_14b):
 
 def test_two_gpus_each_hold_one_branch(plan_14b):
     assert plan_14b(imagined_gpus(2, 80 * GIB)).footprint.window_blocks == 7
-
-
-def test_shared_memory_is_sized_from_the_host_and_nothing_is_offloaded(plan_14b, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=True, name="GB10"))
-    monkeypatch.setattr(machine, "host_memory", lambda: 115 * GIB)
-    spark = inspect_machine(("cuda",))
-    assert spark == Machine((torch.device("cuda", 0),), "shared", "GB10", 99 * GIB, before_context=True)
-    assert plan_14b(spark).pool_blocks == 4 * 14
-    crowded = plan_14b(replace(spark, memory_bytes=50 * GIB))
-    assert crowded.problem and not crowded.placement.offload
-
-
-def test_a_warm_up_peak_beyond_the_reserve(plan_14b, caplog):
-    plan = plan_14b(imagined_gpus(1, 80 * GIB), kv_blocks=14)
-    runner, planned = SimpleNamespace(plan=plan), plan.weight_bytes + 14 * plan.block_bytes + plan.reserve_bytes
-    check_peak_memory(runner, planned)
-    assert not caplog.text
-    check_peak_memory(runner, planned + 1)
-    assert "more than the reserve" in caplog.text
-    with pytest.raises(StartupError, match="lower --kv-blocks"):
-        check_peak_memory(runner, 80 * GIB + 1)

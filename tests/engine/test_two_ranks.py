@@ -1,10 +1,14 @@
 """One guidance branch on each of two processes, here on the CPU over gloo."""
 
 import os
+from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
+from dreamserve.engine import start
+from tests.support.checkpoints import make_runner
 from tests.support.episodes import CHECKPOINTS, DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import serve_process, wait_for
@@ -49,3 +53,18 @@ def test_two_ranks_fall_back_to_eager_together_and_end_together(chunks, tmp_path
         follower = second_rank(server)
         server.process.kill()
         wait_for(lambda: not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.slow
+def test_the_pool_is_sized_after_the_ranks_have_met_from_the_one_with_less_memory(monkeypatch):
+    measured, inspect = [], start.inspect_machine
+
+    def roomy(*given, **options):
+        measured.append(torch.distributed.is_initialized())
+        return replace(inspect(*given, **options), memory_bytes=1 << 50)
+
+    monkeypatch.setattr(start, "inspect_machine", roomy)
+    runner = make_runner(DROID, device="cpu,cpu")
+    runner.close()
+    torch.distributed.destroy_process_group()
+    assert measured == [True] and runner.plan.machine.memory_bytes == runner.partner.memory_bytes < 1 << 50

@@ -70,16 +70,22 @@ def test_tls(serve, chunks, tmp_path):
 
 
 def test_beyond_loopback_the_demo_must_be_named_and_no_key_is_warned_of(monkeypatch, caplog):
-    create_server = listener.socket.create_server  # the test itself listens on loopback only
-    monkeypatch.setattr(
-        listener.socket, "create_server", lambda _, **options: create_server(("127.0.0.1", 0), **options)
-    )
+    bind = listener._bind  # the test itself binds to loopback only
+    monkeypatch.setattr(listener, "_bind", lambda socket, _: bind(socket, ("127.0.0.1", 0)))
     with pytest.raises(StartupError, match="dreamserve serve demo"):
-        listener.listen(Config(host="0.0.0.0"))
+        listener.reserve_port(Config(host="0.0.0.0"))
     for config, warned in (
         (Config(host="localhost"), False),
         (Config(model="demo", host="0.0.0.0", api_key=KEY), False),
         (Config(model="demo", host="0.0.0.0"), True),
     ):
-        listener.listen(config).close()
+        listener.reserve_port(config).close()
         assert ("without --api-key" in caplog.text) == warned
+
+
+def test_a_restart_takes_the_port_that_its_robots_have_just_left():
+    with serving(DROID, steps="0") as server:
+        robot = server.robot()
+        robot.refused("so that the server closes first")
+    with serving(DROID, steps="0", port=server.url.rpartition(":")[2]) as again:
+        assert again.url == server.url and again.robot().handshake == robot.handshake

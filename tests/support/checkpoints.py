@@ -9,11 +9,9 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from dreamserve import families
 from dreamserve.engine.journal import Journal
-from dreamserve.engine.machine import inspect_machine
-from dreamserve.engine.plan import make_plan
-from dreamserve.engine.runner import Runner
-from dreamserve.families import open_policy
+from dreamserve.engine.start import load_runner
 from dreamserve.policy import Request
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.request import read_request
@@ -57,15 +55,13 @@ def editing_tensors(folder):
 
 
 def open_model(model, **settings):
-    config = make_config(model, **settings)
-    return open_policy(config.model_name, config.model_options)
+    return families.open_model(make_config(model, **settings)).policy
 
 
 def make_runner(model, **settings):
     """Loaded, and not warmed up."""
     config = make_config(model, **{"kv_blocks": 14} | settings)
-    policy = open_policy(config.model_name, config.model_options)
-    return Runner(policy, make_plan(policy, config, inspect_machine(config.device)).check(), config)
+    return load_runner(families.open_model(config), config)
 
 
 def prepare(policy, message):

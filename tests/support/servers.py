@@ -15,9 +15,9 @@ from pathlib import Path
 
 from dreamserve.config import load_config
 from dreamserve.engine.start import make_backend
-from dreamserve.families import open_policy
+from dreamserve.families import open_model
 from dreamserve.server.lifecycle import Server
-from dreamserve.server.listener import listen
+from dreamserve.server.listener import reserve_port
 from dreamserve.server.service import Service
 from tests.support.robots import PATIENCE, Robot
 
@@ -84,9 +84,10 @@ class Running:
 def serving(model, *, wait=True, patience=PATIENCE, **settings):
     """A server in a thread of this process. `.service` is its inside."""
     config = make_config(model, **settings)
-    policy = open_policy(config.model_name, config.model_options)
-    service = Service(config, policy, make_backend(config, policy))
-    server = Server(service, listen(config))
+    opened = open_model(config)
+    service = Service(config, opened, make_backend(config, opened))
+    service.keep_revisions()
+    server = Server(service, reserve_port(config))
     running = Running(server.url, config.api_key)
     running.service, running.server = service, server
     with server.in_background() as running.thread, running.robots:

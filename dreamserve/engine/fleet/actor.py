@@ -6,19 +6,19 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import ray
 
 from dreamserve.config import Config
 from dreamserve.engine.blocks import PoolState
 from dreamserve.engine.journal import Journal, Reply
-from dreamserve.engine.machine import inspect_machine
-from dreamserve.engine.plan import make_plan
 from dreamserve.engine.runner import Runner
-from dreamserve.engine.start import load_runner
+from dreamserve.engine.start import check_fit, load_runner
 from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.errors import DeviceLost
-from dreamserve.families import open_policy
+from dreamserve.families import open_model
+from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Request
 from dreamserve.robot import Robot
 
@@ -30,19 +30,31 @@ class Loaded:
     identities: Mapping[Adapter, str]
     robots: Mapping[Adapter, Robot]
     settings: Mapping[str, str]  # what else decides the actions, by a name fit for a message
+    runtime: Mapping[str, Any]
     block_bytes: int
     plan: list[str]
     pace: Pace
     pool: PoolState
 
+    def differences(self, fleet: "Loaded") -> list[str]:
+        """What would make its actions differ from the fleet's. The kind of GPU may, if the noise is the same."""
+        found = [name for name, value in fleet.settings.items() if self.settings.get(name) != value]
+        if self.identities != fleet.identities:
+            found.append("weights or precision")
+        for name, value in fleet.runtime.items():
+            if name not in ("device", "dtype") and (own := self.runtime.get(name)) != value:
+                found.append(f"{name} ({own}, not {value}; give all the same with --{name})")
+        return found
+
 
 class RunnerActor:
     """Ray restarts it empty, and the front end has it load again."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, commits: Commits) -> None:
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
-        self._config = config
+        self._config, self._commits = config, commits
         self._runner: Runner | None = None
+        self._runtime: Mapping[str, Any] = {}  # as the fleet was told
         self._used = False
 
     def is_fresh(self) -> bool:
@@ -52,17 +64,25 @@ class RunnerActor:
     def load(self) -> Loaded:
         self._used = True
         config = self._config
-        policy = open_policy(config.model_name, config.model_options)
-        plan = make_plan(policy, config, inspect_machine(config.device)).check()
-        runner = load_runner(policy, plan, config)
-        pace = warm_up(runner)
-        self._runner = runner
+        model = open_model(config, self._commits)
+        check_fit(model.policy, config)
+        runner = load_runner(model, config)
+        pace, plan = warm_up(runner), runner.plan
+        self._runner, self._runtime = runner, runner.runtime
         noise = "the CPU" if config.noise == "cpu" else plan.machine.name
         settings = {"release": version("dreamserve"), "source of noise (see --noise cpu)": noise}
-        identities, pool = runner.model.identities, runner.pool.state()
         node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
         return Loaded(
-            os.getpid(), node, identities, policy.robots, settings, plan.block_bytes, plan.describe(), pace, pool
+            pid=os.getpid(),
+            node=node,
+            identities=runner.model.identities,
+            robots=model.policy.robots,
+            settings=settings,
+            runtime=runner.runtime,
+            block_bytes=plan.block_bytes,
+            plan=plan.describe(),
+            pace=pace,
+            pool=runner.pool.state(),
         )
 
     def release(self, episodes: Sequence[str]) -> PoolState:
@@ -80,4 +100,6 @@ class RunnerActor:
     def _loaded(self) -> Runner:
         if self._runner is None:
             raise DeviceLost("its process was restarted")
+        if self._runner.runtime != self._runtime:
+            raise DeviceLost("it fell back to eager mode, which rounds differently from the fleet")
         return self._runner

@@ -7,21 +7,23 @@ from pathlib import Path
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
+from dreamserve.engine.gpus import refuse_unusable_gpu
 from dreamserve.errors import StartupError, one_line
-from dreamserve.families import is_built_in
-from dreamserve.policy import Policy
+from dreamserve.families import OpenedModel, is_built_in
 
 log = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 1 << 30  # only the steps in flight live there, at a few megabytes each
 
 
-def start_fleet(config: Config, policy: Policy, count: int) -> Backend:
+def start_fleet(config: Config, model: OpenedModel, count: int) -> Backend:
     """Call from the main thread: a Ray that is started here ends with the thread that started it."""
     address = os.environ.get("RAY_ADDRESS", "local")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call after the shutdown would start a Ray with its defaults
     if address == "local":
+        if config.device == ("auto",):
+            refuse_unusable_gpu()
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: one machine, on loopback
     try:
         import ray  # after the variables above, which it reads as it is imported
@@ -52,7 +54,7 @@ def start_fleet(config: Config, policy: Policy, count: int) -> Backend:
         num_cpus=1, num_gpus=int(on_gpus), max_restarts=-1, scheduling_strategy="SPREAD"
     )
     theirs = _for_replicas(config, "cuda" if on_gpus else "cpu")
-    return Fleet(config, policy, [actor.remote(theirs) for _ in range(count)])
+    return Fleet(config, model.policy, [actor.remote(theirs, model.downloads.commits) for _ in range(count)])
 
 
 def _for_replicas(config: Config, device: str) -> Config:

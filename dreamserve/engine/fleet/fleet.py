@@ -87,6 +87,7 @@ class Fleet(Backend):
                     "reason": replica.reason,
                     "pid": replica.loaded and replica.loaded.pid,
                     "node": replica.loaded and replica.loaded.node,
+                    "runtime": replica.loaded and replica.loaded.runtime,
                     "busy": replica.stepping,
                     "restarts": replica.restarts,
                     "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
@@ -95,8 +96,8 @@ class Fleet(Backend):
             ]
             pools = [replica.pool for replica in self._replicas]
             evictions = sum(replica.past_evictions + replica.pool.evictions for replica in self._replicas)
-            block_bytes = self._first.block_bytes if self._first else 0
-            return Load(len(self._queue), len(self._running), block_bytes, pools, evictions, replicas)
+            block_bytes, runtime = (self._first.block_bytes, self._first.runtime) if self._first else (0, None)
+            return Load(len(self._queue), len(self._running), block_bytes, pools, evictions, runtime, replicas)
 
     def _release_on(self, replica: _Replica, episode: str) -> None:
         if replica.seat and episode in replica.seat.residents:
@@ -125,9 +126,9 @@ class Fleet(Backend):
     def _admit(self, replica: _Replica, loaded: Loaded) -> None:
         with self._changed:
             first = self._first = self._first or loaded
-            differences = [name for name, value in first.settings.items() if loaded.settings.get(name) != value]
-            differences += ["weights or precision"] * (loaded.identities != first.identities)
-            differences += ["robot"] * (loaded.robots != self._policy.robots)
+            differences = loaded.differences(first)
+            if loaded.robots != self._policy.robots:
+                differences.append("robot")
             replica.loaded, replica.failed_loads = loaded, 0
             if differences:
                 replica.state, replica.reason = (

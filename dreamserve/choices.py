@@ -1,0 +1,52 @@
+"""Choices that are made by timing. Each is made once on a machine and kept, since a restart must not change a bit."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from dreamserve.errors import one_line
+
+log = logging.getLogger(__name__)
+
+
+def choices_file() -> Path:
+    """Not among the caches, which people empty."""
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(data, "dreamserve", "choices.json")
+
+
+def choose_once(question: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
+    """The kept answer, or else what `measure` finds. Where none can be kept it is the first candidate, always."""
+    path = choices_file()
+    if (kept := _read(path).get(question)) in candidates:
+        return str(kept)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # replicas start together: one measures, and the others read
+            choices = _read(path)
+            if choices.get(question) not in candidates:
+                choices[question] = measure()
+                with path.with_suffix(".new").open("w") as draft:
+                    json.dump(choices, draft, indent=2)
+                    draft.flush()
+                    os.fsync(draft.fileno())
+                os.replace(draft.name, path)
+                log.info("%s: %s is the fastest, and is kept in %s", question, choices[question], path)
+            return choices[question]
+    except OSError as error:
+        log.warning(
+            "%s: taking %s untimed, since %s cannot be kept (%s)", question, candidates[0], path, one_line(error)
+        )
+        return candidates[0]
+
+
+def _read(path: Path) -> dict[str, str]:
+    try:
+        choices = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return choices if isinstance(choices, dict) else {}

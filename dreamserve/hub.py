@@ -1,0 +1,227 @@
+"""Repositories on the Hugging Face hub, each held at one commit so that a restart never changes the model."""
+
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub as hub
+import psutil
+from filelock import FileLock
+from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+from dreamserve.errors import StartupError, one_line
+from dreamserve.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Commits = Mapping[tuple[str, str | None], str]  # by repository, and the revision that was asked of it
+
+RETRY_SECONDS = (0.5, 2, 8)
+_SERVED = "served-by-dreamserve"  # a ref in the hub's cache, so that `hf cache prune` spares its snapshot
+_WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
+_PARTIAL = ".incomplete"
+
+
+class Repository:
+    """Without a revision: the commit served last, else one whose weights are in the cache, else the hub's newest."""
+
+    def __init__(self, name: str, revision: str | None, commit: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        self._cache = Path(hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+        self.undownloaded: set[str] = set()  # shards of which only the header has been read
+        if commit:
+            self.commit = commit
+        elif revision is None:
+            self.commit = self._ref(_SERVED) or self._downloaded() or self._look_up("main")
+        else:
+            self.commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else self._look_up(revision)
+
+    def find(self, file: str) -> Path | None:
+        """The file's path in the cache, after a download if need be; None if the commit has no such file."""
+        if cached := self.cached(file):  # a path, or the hub's marker for a file that is known not to exist
+            return Path(cached) if isinstance(cached, str) else None
+        self.discard_partial_files()
+        with suppress(RemoteEntryNotFoundError):  # the download below notes that in the cache, for offline starts
+            check_disk(self.bytes_to_download(file), f"{file} of {self.name}")
+        try:
+            return Path(self._ask(file, lambda: hub.hf_hub_download(self.name, file, revision=self.commit)))
+        except RemoteEntryNotFoundError:
+            return None
+
+    def cached(self, file: str) -> object:
+        return hub.try_to_load_from_cache(self.name, file, revision=self.commit)
+
+    def read_header(self, shard: str) -> dict[str, tuple[int, ...]] | None:
+        """The shapes in a safetensors file, without a download; None if there is no such file."""
+        try:
+            header = self._ask(
+                shard, lambda: hub.parse_safetensors_file_metadata(self.name, shard, revision=self.commit)
+            )
+        except RemoteEntryNotFoundError:
+            return None
+        self.undownloaded.add(shard)
+        return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
+
+    def bytes_to_download(self, file: str) -> int:
+        """Nothing, if another commit has the same file."""
+        metadata = self._metadata(file, self.commit)
+        return 0 if (self._cache / "blobs" / str(metadata.etag)).exists() else metadata.size or 0
+
+    def keep(self) -> None:
+        """Make this commit the one that later starts serve."""
+        for ref in {_SERVED, self.revision or _SERVED} - {self.commit}:
+            if self._ref(ref) != self.commit:
+                path, draft = self._cache / "refs" / ref, self._cache / f"{_SERVED}.{os.getpid()}"
+                try:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    draft.write_text(self.commit)
+                    draft.replace(path)
+                except OSError as error:
+                    log.warning("cannot note in %s that %s is served: %s", self._cache, self.commit, error.strerror)
+
+    def discard_partial_files(self) -> None:
+        """Those of a process that was killed. The hub's client never resumes one, and holds a lock while it writes."""
+        for partial in self._cache.glob(f"blobs/*{_PARTIAL}"):
+            lock = self._cache.parent / ".locks" / self._cache.name / f"{partial.name.partition('.')[0]}.lock"
+            with suppress(OSError), FileLock(lock, timeout=0):
+                partial.unlink()
+
+    def _ref(self, name: str) -> str | None:
+        with suppress(OSError):
+            commit = (self._cache / "refs" / name).read_text().strip()
+            if commit and (self._cache / "snapshots" / commit).is_dir():
+                return commit
+        return None
+
+    def _snapshots(self) -> list[Path]:
+        """The one that the cache calls main first, and then the newest."""
+        main = self._ref("main")
+        return sorted(self._cache.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
+
+    def _downloaded(self) -> str | None:
+        holding_weights = (path for path in self._snapshots() if any(f.suffix in _WEIGHTS for f in path.rglob("*")))
+        return next((path.name for path in holding_weights), None)
+
+    def _look_up(self, revision: str) -> str:
+        """The commit that a branch or a tag names on the hub, or that it last named if the hub is out of reach."""
+        try:
+            commit = self._metadata("config.json", revision).commit_hash
+        except RemoteEntryNotFoundError as error:
+            commit = error.response.headers.get("X-Repo-Commit")
+        except _Unreachable:
+            commit = self._ref(revision) if self.revision else next((path.name for path in self._snapshots()), None)
+            if commit is None:
+                raise
+            log.warning("the hub cannot be asked about %s, so its %s is taken to be %s", self.name, revision, commit)
+        if not re.fullmatch("[0-9a-f]{40}", commit or ""):
+            raise StartupError(f"the hub did not say which commit {revision!r} of {self.name} is; see HF_ENDPOINT")
+        return str(commit)
+
+    def _metadata(self, file: str, revision: str) -> hub.HfFileMetadata:
+        """This fails at once where the hub is out of reach, while a download would try again and again."""
+        return self._ask(file, lambda: hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=revision)))
+
+    def _ask(self, file: str, request: Callable[[], T]) -> T:
+        pauses = list(RETRY_SECONDS)
+        while True:
+            try:
+                return request()
+            except RemoteEntryNotFoundError:
+                raise
+            except RevisionNotFoundError as error:
+                raise StartupError(f"{self.name} has no revision {self.revision or self.commit!r}") from error
+            except RepositoryNotFoundError as error:
+                raise StartupError(
+                    f"{self.name!r} is neither a folder nor a repository on the hub that you may read (see HF_TOKEN)"
+                ) from error
+            except Exception as error:  # the hub's client lets its transport's errors through
+                status = getattr(getattr(error, "response", None), "status_code", 0)
+                if not (pauses and (status == 429 or status >= 500)):
+                    raise _Unreachable(
+                        f"{self.name!r} is not a folder, and its {file} could not be fetched from the hub "
+                        f"({one_line(error.__cause__ or error)})"
+                    ) from error
+                log.warning("the hub answered %d for %s of %s; trying again", status, file, self.name)
+                time.sleep(pauses.pop(0))
+
+
+class _Unreachable(StartupError):
+    pass
+
+
+class Downloads:
+    """The repositories that one model comes from: its own, its base's, its adapters' and its tokenizer's."""
+
+    def __init__(self, commits: Commits | None = None) -> None:
+        """`commits` are those that another process has chosen, and that this one must serve too."""
+        self._chosen = commits or {}
+        self._repositories: dict[tuple[str, str | None], Repository] = {}
+
+    @property
+    def commits(self) -> Commits:
+        return {asked: repository.commit for asked, repository in self._repositories.items()}
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Around the opening of a policy, since a family opens whatever checkpoints it likes."""
+        token = _collecting.set(self)
+        try:
+            yield
+        finally:
+            _collecting.reset(token)
+
+    def open(self, name: str, revision: str | None) -> Repository:
+        if (name, revision) not in self._repositories:
+            repository = Repository(name, revision, self._chosen.get((name, revision)))
+            self._repositories[name, revision] = repository
+            log.info("%s is at revision %s", name, repository.commit)
+        return self._repositories[name, revision]
+
+    def fetch(self) -> None:
+        """Download the shards whose headers have been read, if the disk holds them all."""
+        wanted = []
+        for repository in self._repositories.values():
+            repository.discard_partial_files()
+            wanted += [(repository, shard) for shard in sorted(repository.undownloaded) if not repository.cached(shard)]
+        if size := sum(repository.bytes_to_download(shard) for repository, shard in wanted):
+            check_disk(size, "the weights")
+            log.info("downloading %s to %s", format_bytes(size), hub.constants.HF_HUB_CACHE)
+        for repository, shard in wanted:
+            repository.find(shard)
+
+    def keep(self) -> None:
+        for repository in self._repositories.values():
+            repository.keep()
+
+
+_collecting: ContextVar[Downloads] = ContextVar("downloads")
+
+
+def open_repository(name: str, revision: str | None) -> Repository:
+    return _collecting.get(Downloads()).open(name, revision)
+
+
+def check_disk(size: int, what: str) -> None:
+    cache = Path(hub.constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if size > free:
+        raise StartupError(
+            f"downloading {what} takes {format_bytes(size)}, and {cache} has {format_bytes(free)} free; "
+            "make room, or set HF_HOME to a folder on a larger disk"
+        )
+
+
+def discard_own_partial_files() -> None:
+    """For a process that is about to exit in the middle of a download, without unwinding it."""
+    with suppress(OSError, psutil.Error):
+        for file in psutil.Process().open_files():
+            if file.path.endswith(_PARTIAL):
+                os.unlink(file.path)
