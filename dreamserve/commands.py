@@ -18,8 +18,8 @@ def serve(config: Config) -> int:
     listener = reserve_port(config)
     log.info("reading %s; connections are refused until that is done", config.model_name)
 
-    from dreamserve.engine.start import make_backend
     from dreamserve.families import open_model
+    from dreamserve.launch import make_backend
     from dreamserve.server.lifecycle import Server
     from dreamserve.server.service import Service
 
@@ -41,10 +41,10 @@ def plan(config: Config, memory: int | None, as_json: bool) -> int:
         raise StartupError("name the model to plan for, as MODEL or in --config")
     log.info("reading %s", config.model)
 
-    from dreamserve.engine.dry_run import tflop_per_call
-    from dreamserve.engine.machine import imagined_gpus, inspect_machine
-    from dreamserve.engine.plan import make_plan
     from dreamserve.families import open_model
+    from dreamserve.runner.dry_run import tflop_per_call
+    from dreamserve.runner.machine import imagined_gpus, inspect_machine
+    from dreamserve.runner.plan import make_plan
 
     model = open_model(config, dry=True)
     policy = model.policy

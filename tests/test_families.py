@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dreamserve.engine.warmup import warm_up
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed, Outcome
+from dreamserve.runner.warmup import warm_up
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import ROOT
 from tests.support.servers import serve_process

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from dreamserve.bench.spread import spread
-from dreamserve.engine.journal import Reply
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.window import WindowCall, walk_window
 from dreamserve.policy import Arrays
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.sample_episode import WindowCall, walk_window
+from dreamserve.step import Reply
 
 
 def run_window(runner: Runner, filled: bool = True) -> list[Reply]:

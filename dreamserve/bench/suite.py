@@ -15,13 +15,14 @@ from dreamserve.bench.robots import open_page, request_frame, time_many_robots, 
 from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_windows, write_trace
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
-from dreamserve.engine.dry_run import tflop_per_call
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.start import check_fit, load_runner, make_backend
-from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
 from dreamserve.families import OpenedModel, open_model
+from dreamserve.launch import make_backend
+from dreamserve.runner.dry_run import tflop_per_call
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.start import check_fit, load_runner
+from dreamserve.runner.warmup import Pace, warm_up
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.service import VERSION, Service

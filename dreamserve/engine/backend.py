@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dreamserve.engine.blocks import PoolState
-from dreamserve.engine.journal import Journal, Reply
 from dreamserve.errors import Dropped, StepError
 from dreamserve.policy import Adapter, Request
+from dreamserve.runner.blocks import PoolState
+from dreamserve.step import Journal, Reply
 
 
 @dataclass(eq=False)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from dreamserve.engine.backend import Backend, Job, Load
-from dreamserve.engine.machine import use_device
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.warmup import Pace
 from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
+from dreamserve.runner.machine import use_device
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.warmup import Pace
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from dreamserve.engine.journal import Record
 from dreamserve.errors import one_line
 from dreamserve.folder import Folder
 from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.recording.format import FORMAT, KIND, PATTERN
 from dreamserve.robot import Robot
+from dreamserve.step import Record
 
 log = logging.getLogger(__name__)
 

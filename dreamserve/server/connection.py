@@ -11,8 +11,6 @@ from typing import Any
 from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from dreamserve.engine.sessions import Call
-from dreamserve.engine.table import Client, Glimpse
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.protocol.codec import pack
@@ -20,6 +18,8 @@ from dreamserve.protocol.reply import RESET_DONE, handshake, pack_reply
 from dreamserve.protocol.request import Infer, Reset, read_request, unknown_adapter
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER
+from dreamserve.sessions.sessions import Call
+from dreamserve.sessions.table import Client, Glimpse
 
 log = logging.getLogger(__name__)
 

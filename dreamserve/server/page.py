@@ -8,9 +8,9 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, JSONResponse, Response
 from PIL import Image
 
-from dreamserve.engine.table import Session
 from dreamserve.policy import Picture
 from dreamserve.server.service import Service
+from dreamserve.sessions.table import Session
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "ui").iterdir()}
 _PAGE_HEADERS = {

@@ -8,14 +8,14 @@ from typing import Any
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
-from dreamserve.engine.journal import Reply
-from dreamserve.engine.sessions import Sessions
-from dreamserve.engine.store import Store
-from dreamserve.engine.table import Session
 from dreamserve.families import OpenedModel
 from dreamserve.policy import Adapter
 from dreamserve.recording.recorder import Recorder
 from dreamserve.server.metrics import Metrics
+from dreamserve.sessions.sessions import Sessions
+from dreamserve.sessions.store import Store
+from dreamserve.sessions.table import Session
+from dreamserve.step import Reply
 
 VERSION = version("dreamserve")
 

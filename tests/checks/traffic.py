@@ -10,8 +10,8 @@ import torch
 from torch._inductor import config, metrics
 from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
 
-from dreamserve.engine.dry_run import DryRun
 from dreamserve.policy import Lease
+from dreamserve.runner.dry_run import DryRun
 from dreamserve_dreamzero.history import History
 from tests.checks.real_width import BRANCHES, DIM, FRAME_TOKENS, TOKENS, OneLayer
 

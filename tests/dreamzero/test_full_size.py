@@ -12,11 +12,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dreamserve.engine import journal_file
-from dreamserve.engine.dry_run import DryRun, DryRunError, count_window
-from dreamserve.engine.journal import Answer, Journal, Record
 from dreamserve.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
+from dreamserve.runner.dry_run import DryRun, DryRunError, count_window
+from dreamserve.sessions import journal_file
+from dreamserve.step import Answer, Journal, Record
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.network import Network
 from tests.support.episodes import DROID, REFERENCE, needs_reference

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dreamserve.engine.runner import Runner
+from dreamserve.runner.runner import Runner
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, run_alone
 from tests.support.episodes import DROID, episode
 

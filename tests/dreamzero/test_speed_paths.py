@@ -11,8 +11,8 @@ import torch
 
 from dreamserve.bench.report import format_report
 from dreamserve.bench.suite import run_suite
-from dreamserve.engine.warmup import warm_up
 from dreamserve.errors import StartupError
+from dreamserve.runner.warmup import warm_up
 from dreamserve_dreamzero import encoders, model
 from dreamserve_dreamzero.compilation import Compiler
 from dreamserve_dreamzero.fp8 import Fp8Linear, quantize

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffusers import UniPCMultistepScheduler
 from safetensors.torch import load_file
 
-from dreamserve.engine.journal import Journal
+from dreamserve.step import Journal
 from dreamserve_dreamzero import model as model_module
 from dreamserve_dreamzero.canvas import Layout
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT

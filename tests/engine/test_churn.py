@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dreamserve.config import Config
-from dreamserve.engine.blocks import BlockPool
+from dreamserve.runner.blocks import BlockPool
 from tests.support.episodes import DROID, ROOT, episode
 from tests.support.robots import ServerSaid
 from tests.support.servers import serving, wait_for

@@ -79,8 +79,8 @@ def test_any_bytes_give_a_valid_request_or_a_refusal(policy, noise, start, lengt
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("dreamserve.protocol.reply, dreamserve.engine.sessions", ("torch", "fastapi", "pydantic")),
-        ("dreamserve.engine.start, dreamserve_dreamzero.untrained", ("fastapi", "starlette", "pydantic", "ray")),
+        ("dreamserve.protocol.reply, dreamserve.sessions.sessions", ("torch", "fastapi", "pydantic")),
+        ("dreamserve.launch, dreamserve_dreamzero.untrained", ("fastapi", "starlette", "pydantic", "ray")),
     ],
 )
 def test_imports_run_one_way(modules, absent):

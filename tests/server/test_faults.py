@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dreamserve.engine import worker
-from dreamserve.engine.table import key_of
+from dreamserve.sessions.table import key_of
 from dreamserve_dreamzero.call import Call
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE

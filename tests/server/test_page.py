@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import load_file
 
-from dreamserve.engine.table import key_of
+from dreamserve.sessions.table import key_of
 from tests.support.episodes import DATA, GRIPPER, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, wait_for

@@ -10,11 +10,11 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from dreamserve import families
-from dreamserve.engine.journal import Journal
-from dreamserve.engine.start import load_runner
 from dreamserve.policy import Request
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.request import read_request
+from dreamserve.runner.start import load_runner
+from dreamserve.step import Journal
 from tests.support.episodes import CHECKPOINTS
 from tests.support.servers import make_config
 

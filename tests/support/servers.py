@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dreamserve.config import load_config
-from dreamserve.engine.start import make_backend
 from dreamserve.families import open_model
+from dreamserve.launch import make_backend
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.service import Service

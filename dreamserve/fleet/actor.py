@@ -11,16 +11,16 @@ from typing import Any
 import ray
 
 from dreamserve.config import Config
-from dreamserve.engine.blocks import PoolState
-from dreamserve.engine.journal import Journal, Reply
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.start import check_fit, load_runner
-from dreamserve.engine.warmup import Pace, warm_up
 from dreamserve.errors import DeviceLost
 from dreamserve.families import open_model
 from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Request
 from dreamserve.robot import Robot
+from dreamserve.runner.blocks import PoolState
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.start import check_fit, load_runner
+from dreamserve.runner.warmup import Pace, warm_up
+from dreamserve.step import Journal, Reply
 
 
 @dataclass(frozen=True)

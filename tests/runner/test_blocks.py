@@ -1,8 +1,8 @@
 import pytest
 
-from dreamserve.engine.blocks import BlockPool
 from dreamserve.errors import StepError
 from dreamserve.policy import BlockNeed
+from dreamserve.runner.blocks import BlockPool
 
 
 def step(pool, episode, total, reused=0, tag="t", waiting=()):

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamserve.engine import journal_file
-from dreamserve.engine.journal import Record
-from dreamserve.engine.journal_file import Damaged
 from dreamserve.errors import one_line
 from dreamserve.folder import Folder
+from dreamserve.sessions import journal_file
+from dreamserve.sessions.journal_file import Damaged
+from dreamserve.step import Record
 
 log = logging.getLogger(__name__)
 

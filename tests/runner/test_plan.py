@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from dreamserve import commands
-from dreamserve.engine.machine import Machine, imagined_gpus
-from dreamserve.engine.plan import make_plan
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed
+from dreamserve.runner.machine import Machine, imagined_gpus
+from dreamserve.runner.plan import make_plan
 from dreamserve_dreamzero.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dreamserve.engine import journal_file, store
-from dreamserve.engine.table import key_of
 from dreamserve.errors import StartupError
+from dreamserve.sessions import journal_file, store
+from dreamserve.sessions.table import key_of
 from tests.support.episodes import DATA, DROID
 from tests.support.killing import survive_kills
 from tests.support.robots import PATIENCE

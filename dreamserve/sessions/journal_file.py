@@ -15,7 +15,7 @@ import json
 import numpy as np
 import safetensors.numpy
 
-from dreamserve.engine.journal import Answer, Journal, Record
+from dreamserve.step import Answer, Journal, Record
 
 FORMAT = 1
 HEADER_BYTES = 44

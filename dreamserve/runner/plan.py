@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from dreamserve.config import Config
-from dreamserve.engine.machine import Machine
-from dreamserve.engine.storage import block_bytes
 from dreamserve.errors import StartupError
 from dreamserve.policy import Footprint, Placement, Policy
+from dreamserve.runner.kv_cache import block_bytes
+from dreamserve.runner.machine import Machine
 from dreamserve.units import format_bytes
 
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from dreamserve.engine.fleet.routing import Seat, Waiting, choose
+from dreamserve.fleet.routing import Seat, Waiting, choose
 
 NOW = 100.0
 

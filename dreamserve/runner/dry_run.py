@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from dreamserve.engine.storage import Storage
-from dreamserve.engine.window import WindowCall, walk_window
 from dreamserve.errors import one_line
 from dreamserve.policy import Arrays, Placement, Policy
+from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.sample_episode import WindowCall, walk_window
 
 log = logging.getLogger(__name__)
 

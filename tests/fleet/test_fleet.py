@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from dreamserve.engine.fleet.actor import Loaded
+from dreamserve.fleet.actor import Loaded
 from dreamserve.recording.format import open_recording
 from tests.support.checkpoints import copy_checkpoint, editing_tensors
 from tests.support.episodes import CHECKPOINTS, DROID, episode

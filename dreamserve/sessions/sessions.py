@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from dreamserve.engine.backend import Backend
-from dreamserve.engine.journal import Answer, Journal, Record, Reply
-from dreamserve.engine.journal_file import Damaged, NewerFormat
-from dreamserve.engine.store import Store
-from dreamserve.engine.table import UNNAMED_ID, Client, Glimpse, Session, SessionTable, key_of
 from dreamserve.errors import Dropped, Refusal
 from dreamserve.policy import Request
+from dreamserve.sessions.journal_file import Damaged, NewerFormat
+from dreamserve.sessions.store import Store
+from dreamserve.sessions.table import UNNAMED_ID, Client, Glimpse, Session, SessionTable, key_of
+from dreamserve.step import Answer, Journal, Record, Reply
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)

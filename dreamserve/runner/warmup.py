@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dreamserve.engine.journal import Reply
-from dreamserve.engine.plan import Plan
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.window import WindowCall, walk_window
 from dreamserve.errors import CompileError, StartupError, StepError
 from dreamserve.policy import Adapter, Arrays
+from dreamserve.runner.plan import Plan
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.sample_episode import WindowCall, walk_window
+from dreamserve.step import Reply
 from dreamserve.units import format_bytes
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dreamserve.engine.journal import Record
 from dreamserve.policy import Adapter, Picture
+from dreamserve.step import Record
 
 REMEMBERED_EVICTIONS = 65_536
 UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}")  # such a session ends with its socket, whoever names it

@@ -1,29 +1,17 @@
-"""Builds the backend that a config asks for. It fails here if it can, before any weights are downloaded."""
+"""From an opened model to a runner."""
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 from dreamserve.config import Config
-from dreamserve.engine.backend import Backend
-from dreamserve.engine.fleet.cluster import start_fleet
-from dreamserve.engine.machine import inspect_machine
-from dreamserve.engine.partner import Partner
-from dreamserve.engine.plan import make_plan
-from dreamserve.engine.runner import Runner
-from dreamserve.engine.warmup import warm_up
-from dreamserve.engine.worker import Worker
 from dreamserve.families import OpenedModel
 from dreamserve.policy import Policy
+from dreamserve.runner.machine import inspect_machine
+from dreamserve.runner.plan import make_plan
+from dreamserve.runner.runner import Runner
+from dreamserve.runner.second_rank import Partner
 
 log = logging.getLogger(__name__)
-
-
-def make_backend(config: Config, model: OpenedModel) -> Backend:
-    if config.replicas:
-        return start_fleet(config, model, config.replicas)
-    check_fit(model.policy, config)
-    return Worker(partial(load_runner, model, config), warm_up, config.step_timeout)
 
 
 def check_fit(policy: Policy, config: Config) -> None:

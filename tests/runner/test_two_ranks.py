@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from dreamserve.engine import start
+from dreamserve.runner import start
 from tests.support.checkpoints import make_runner
 from tests.support.episodes import CHECKPOINTS, DROID, episode
 from tests.support.robots import PATIENCE

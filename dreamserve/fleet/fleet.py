@@ -12,12 +12,12 @@ import ray
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend, Job, Load
-from dreamserve.engine.blocks import PoolState
-from dreamserve.engine.fleet.actor import Loaded
-from dreamserve.engine.fleet.remote import Remote, ReplicaDown
-from dreamserve.engine.fleet.routing import Seat, Waiting, choose
 from dreamserve.errors import Dropped, StartupError, StepError, one_line
+from dreamserve.fleet.actor import Loaded
+from dreamserve.fleet.remote import Remote, ReplicaDown
+from dreamserve.fleet.routing import Seat, Waiting, choose
 from dreamserve.policy import Policy
+from dreamserve.runner.blocks import PoolState
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
-from dreamserve.engine.gpus import refuse_unusable_gpu
 from dreamserve.errors import StartupError, one_line
 from dreamserve.families import OpenedModel, is_built_in
+from dreamserve.runner.gpus import refuse_unusable_gpu
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ def start_fleet(config: Config, model: OpenedModel, count: int) -> Backend:
         import ray  # after the variables above, which it reads as it is imported
     except ImportError:
         raise StartupError("--replicas needs Ray; install dreamserve with its 'fleet' extra") from None
-    from dreamserve.engine.fleet.actor import RunnerActor
-    from dreamserve.engine.fleet.fleet import Fleet
+    from dreamserve.fleet.actor import RunnerActor
+    from dreamserve.fleet.fleet import Fleet
 
     private = {
         "include_dashboard": False,

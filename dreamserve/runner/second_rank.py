@@ -17,13 +17,13 @@ import torch
 import torch.distributed as dist
 
 from dreamserve.config import Config
-from dreamserve.engine.machine import inspect_machine, use_device
-from dreamserve.engine.plan import Plan
-from dreamserve.engine.storage import Storage
 from dreamserve.errors import CompileError, StartupError, one_line
 from dreamserve.families import open_model
 from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Arrays, Request
+from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.machine import inspect_machine, use_device
+from dreamserve.runner.plan import Plan
 
 _FLOW_ELEMENTS = 1 << 17  # about what crosses between the ranks after a pass
 

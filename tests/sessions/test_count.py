@@ -1,6 +1,6 @@
 """The bound on the number of sessions."""
 
-from dreamserve.engine import table
+from dreamserve.sessions import table
 from tests.support.servers import Gate, wait_for
 
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dreamserve.engine import gpus, machine, warmup
-from dreamserve.engine.machine import NCCL_BYTES, Machine, inspect_machine, use_device
-from dreamserve.engine.plan import make_plan
 from dreamserve.errors import StartupError
+from dreamserve.runner import gpus, machine, warmup
+from dreamserve.runner.machine import NCCL_BYTES, Machine, inspect_machine, use_device
+from dreamserve.runner.plan import make_plan
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import DROID
 from tests.support.servers import make_config

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dreamserve.engine.blocks import BlockPool
-from dreamserve.engine.journal import Journal, Reply
-from dreamserve.engine.machine import use_device
-from dreamserve.engine.partner import Partner
-from dreamserve.engine.plan import Plan
-from dreamserve.engine.stopwatch import Stopwatch
-from dreamserve.engine.storage import Storage
 from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
 from dreamserve.policy import Arrays, Policy, Request
+from dreamserve.runner.blocks import BlockPool
+from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.machine import use_device
+from dreamserve.runner.plan import Plan
+from dreamserve.runner.second_rank import Partner
+from dreamserve.runner.stopwatch import Stopwatch
+from dreamserve.step import Journal, Reply
 
 log = logging.getLogger(__name__)
 

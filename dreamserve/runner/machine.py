@@ -9,8 +9,8 @@ from typing import Literal
 import psutil
 import torch
 
-from dreamserve.engine.gpus import refuse_unusable_gpu
 from dreamserve.errors import StartupError, one_line
+from dreamserve.runner.gpus import refuse_unusable_gpu
 
 _LEFT_TO_THE_SYSTEM = 16 << 30  # where the GPU shares the host's memory
 CONTEXT_BYTES = 1 << 29  # CUDA's, for each process on a GPU

@@ -1,0 +1,1 @@
+"""Which journal a request continues: the table, ownership, the state folder and its files. Imports no torch."""
