@@ -19,13 +19,19 @@ def random(*shape):
     return torch.randn(shape).bfloat16()
 
 
+def on_meta(dtype, fp8):
+    """The blueprint, and its transformer without weights."""
+    blueprint = open_policy("random-14b", ModelOptions(layers=1)).blueprint
+    with torch.device("meta"):
+        transformer = Transformer(blueprint.sizes).to(dtype).requires_grad_(False)
+    if fp8:
+        use_fp8(transformer.blocks)
+    return blueprint, transformer
+
+
 class OneLayer:
     def __init__(self, fp8, frames):
-        blueprint = open_policy("random-14b", ModelOptions(layers=1)).blueprint
-        with torch.device("meta"):
-            transformer = Transformer(blueprint.sizes).bfloat16().requires_grad_(False)
-        if fp8:
-            use_fp8(transformer.blocks)
+        blueprint, transformer = on_meta(torch.bfloat16, fp8)
         self.transformer = transformer.to_empty(device="cpu")
         for parameter in transformer.blocks.parameters():
             parameter.copy_(torch.randn(parameter.shape) / DIM**0.5)
