@@ -52,7 +52,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Record:
+class SavedSession:
     """A session after a step: its journal, and enough to recognise and answer a retry."""
 
     session_id: str

@@ -22,7 +22,7 @@ from dreamserve.launch import make_backend
 from dreamserve.runner.dry_run import tflop_per_call
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.start import check_fit, load_runner
-from dreamserve.runner.warmup import Pace, warm_up
+from dreamserve.runner.warmup import WarmupTimings, warm_up
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.service import VERSION, Service
@@ -60,7 +60,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
     runner = load_runner(model, modest)
     plan, loaded = runner.plan, time.perf_counter()
     try:
-        pace = warm_up(runner)
+        timings = warm_up(runner)
         figures |= {"plan": plan.figures(), "threads": torch.get_num_threads()}
         figures |= {"load_seconds": loaded - start, "warm_up_seconds": time.perf_counter() - loaded}
         figures |= _time_steps(runner, windows)
@@ -71,7 +71,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
             write_trace(runner, trace)
         if robots:
             steps = windows * len(figures["kept"]["calls"])
-            figures["socket"] = _time_socket(config, model, runner, pace, robots, steps)
+            figures["socket"] = _time_socket(config, model, runner, timings, robots, steps)
     finally:
         runner.close()
     return figures | {"runtime": runner.runtime, "compile": runner.runtime["compile"]}
@@ -99,19 +99,19 @@ class _Borrower(Worker):
 
 
 def _time_socket(
-    config: Config, model: OpenedModel, runner: Runner, pace: Pace, robots: int, steps: int
+    config: Config, model: OpenedModel, runner: Runner, timings: WarmupTimings, robots: int, steps: int
 ) -> dict[str, Any]:
     robot = model.policy.robots[None]
     log.info("timing robots through the socket")
     figures: dict[str, Any] = {"request_bytes": len(request_frame(robot, "bench"))}
-    with serving(config, model, _Borrower(lambda: runner, lambda _: pace)) as url:
+    with serving(config, model, _Borrower(lambda: runner, lambda _: timings)) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
             figures["page_open"] = time_one_robot(url, robot, steps)
         figures["many"] = time_many_robots(url, robot, robots, max(steps // _ROUNDS, 4), _ROUNDS)
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(replace(config, record=Path(folder)), model, _Borrower(lambda: runner, lambda _: pace)) as url,
+        serving(replace(config, record=Path(folder)), model, _Borrower(lambda: runner, lambda _: timings)) as url,
     ):
         figures["recording"] = time_one_robot(url, robot, steps)
     return figures
@@ -123,7 +123,7 @@ def _time_fleets(config: Config, model: OpenedModel, windows: int, robots: int) 
         sized = replace(config, replicas=replicas)
         with serving(sized, model, backend := make_backend(sized, model)) as url:
             timed = time_many_robots(url, model.policy.robots[None], robots, 4 * windows, 5)
-            fleets.append({"replicas": replicas, "runtime": backend.load().runtime} | timed)
+            fleets.append({"replicas": replicas, "runtime": backend.stats().runtime} | timed)
     return fleets
 
 

@@ -40,7 +40,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Load:
+class BackendStats:
     """A snapshot, for status and metrics."""
 
     queued: int
@@ -116,7 +116,7 @@ class Backend(ABC):
         """The episode's blocks are no longer wanted."""
 
     @abstractmethod
-    def load(self) -> Load: ...
+    def stats(self) -> BackendStats: ...
 
     def _take(self, job: Job) -> bool:
         """Move a job from the queue to the running, unless it was cancelled. Call with the lock held."""

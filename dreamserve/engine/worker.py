@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from dreamserve.engine.backend import Backend, Job, Load
+from dreamserve.engine.backend import Backend, BackendStats, Job
 from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
 from dreamserve.runner.machine import use_device
 from dreamserve.runner.runner import Runner
-from dreamserve.runner.warmup import Pace
+from dreamserve.runner.warmup import WarmupTimings
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _WATCH_SECONDS = 0.2
 
 class Worker(Backend):
     def __init__(
-        self, load: Callable[[], Runner], warm_up: Callable[[Runner], Pace], step_timeout: float | None = None
+        self, load: Callable[[], Runner], warm_up: Callable[[Runner], WarmupTimings], step_timeout: float | None = None
     ) -> None:
         super().__init__()
         self._load, self._warm_up, self._step_timeout = load, warm_up, step_timeout
@@ -40,13 +40,13 @@ class Worker(Backend):
         if self.runner:
             self.runner.pool.release(episode)
 
-    def load(self) -> Load:
+    def stats(self) -> BackendStats:
         with self._changed:
             queued, running = len(self._queue), len(self._running)
         if self.runner is None:
-            return Load(queued, running, 0, [], 0)
+            return BackendStats(queued, running, 0, [], 0)
         pool, runtime = self.runner.pool.state(), self.runner.runtime if self.ready.done() else None
-        return Load(queued, running, self.runner.plan.block_bytes, [pool], pool.evictions, runtime)
+        return BackendStats(queued, running, self.runner.plan.block_bytes, [pool], pool.evictions, runtime)
 
     def _work(self) -> None:
         try:
@@ -89,6 +89,6 @@ class Worker(Backend):
             since, timeout = self._busy_since, self._timeout
             if since is not None and time.monotonic() - since > timeout:
                 self.fail(f"a step hung: the device has not answered for {timeout:.0f} s (see --step-timeout)")
-            elif runner.partner and (problem := runner.partner.problem()):
+            elif runner.second_rank and (problem := runner.second_rank.problem()):
                 self.fail(problem)
             time.sleep(_WATCH_SECONDS)

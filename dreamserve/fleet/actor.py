@@ -19,12 +19,12 @@ from dreamserve.robot import Robot
 from dreamserve.runner.blocks import PoolState
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.start import check_fit, load_runner
-from dreamserve.runner.warmup import Pace, warm_up
+from dreamserve.runner.warmup import WarmupTimings, warm_up
 from dreamserve.step import Journal, Reply
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ReplicaReport:
     pid: int
     node: str
     identities: Mapping[Adapter, str]
@@ -33,10 +33,10 @@ class Loaded:
     runtime: Mapping[str, Any]
     block_bytes: int
     plan: list[str]
-    pace: Pace
+    timings: WarmupTimings
     pool: PoolState
 
-    def differences(self, fleet: "Loaded") -> list[str]:
+    def differences(self, fleet: "ReplicaReport") -> list[str]:
         """What would make its actions differ from the fleet's. The kind of GPU may, if the noise is the same."""
         found = [name for name, value in fleet.settings.items() if self.settings.get(name) != value]
         if self.identities != fleet.identities:
@@ -61,18 +61,18 @@ class RunnerActor:
         """Only a fresh process is sure to have a clean device."""
         return not self._used
 
-    def load(self) -> Loaded:
+    def load(self) -> ReplicaReport:
         self._used = True
         config = self._config
         model = open_model(config, self._commits)
         check_fit(model.policy, config)
         runner = load_runner(model, config)
-        pace, plan = warm_up(runner), runner.plan
+        timings, plan = warm_up(runner), runner.plan
         self._runner, self._runtime = runner, runner.runtime
         noise = "the CPU" if config.noise == "cpu" else plan.machine.name
         settings = {"release": version("dreamserve"), "source of noise (see --noise cpu)": noise}
         node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
-        return Loaded(
+        return ReplicaReport(
             pid=os.getpid(),
             node=node,
             identities=runner.model.identities,
@@ -81,7 +81,7 @@ class RunnerActor:
             runtime=runner.runtime,
             block_bytes=plan.block_bytes,
             plan=plan.describe(),
-            pace=pace,
+            timings=timings,
             pool=runner.pool.state(),
         )
 

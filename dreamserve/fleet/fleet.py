@@ -11,11 +11,11 @@ from typing import Any
 import ray
 
 from dreamserve.config import Config
-from dreamserve.engine.backend import Backend, Job, Load
+from dreamserve.engine.backend import Backend, BackendStats, Job
 from dreamserve.errors import Dropped, StartupError, StepError, one_line
-from dreamserve.fleet.actor import Loaded
+from dreamserve.fleet.actor import ReplicaReport
 from dreamserve.fleet.remote import Remote, ReplicaDown
-from dreamserve.fleet.routing import Seat, Waiting, choose
+from dreamserve.fleet.routing import ReplicaLoad, Waiting, choose
 from dreamserve.policy import Policy
 from dreamserve.runner.blocks import PoolState
 
@@ -34,8 +34,8 @@ class _Replica:
     remote: Remote
     state: str = "loading"  # then ready, restarting, or refused for good
     reason: str | None = None
-    loaded: Loaded | None = None
-    seat: Seat | None = None  # while it is ready
+    report: ReplicaReport | None = None
+    load: ReplicaLoad | None = None  # while it is ready
     stepping: bool = False  # a step has been sent to it
     unanswered_since: float = math.inf  # of its heartbeat
     pool: PoolState = _NO_POOL
@@ -50,7 +50,7 @@ class Fleet(Backend):
         super().__init__()
         self._policy, self._step_timeout = policy, config.step_timeout
         self._replicas = [_Replica(index, Remote(actor)) for index, actor in enumerate(actors)]
-        self._first: Loaded | None = None  # what every replica must agree with
+        self._first: ReplicaReport | None = None  # what every replica must agree with
         self._threads = [
             threading.Thread(target=self._tend, args=(replica,), name=f"replica-{replica.index}", daemon=True)
             for replica in self._replicas
@@ -71,7 +71,7 @@ class Fleet(Backend):
         ray.shutdown()
 
     def problem(self) -> str | None:
-        serving = any(replica.seat for replica in self._replicas)
+        serving = any(replica.load for replica in self._replicas)
         return super().problem() or (None if serving else "no replica can serve; they are restarting")
 
     def release(self, episode: str) -> None:
@@ -79,15 +79,15 @@ class Fleet(Backend):
             for replica in self._replicas:
                 self._release_on(replica, episode)
 
-    def load(self) -> Load:
+    def stats(self) -> BackendStats:
         with self._changed:
             replicas = [
                 {
                     "state": replica.state,
                     "reason": replica.reason,
-                    "pid": replica.loaded and replica.loaded.pid,
-                    "node": replica.loaded and replica.loaded.node,
-                    "runtime": replica.loaded and replica.loaded.runtime,
+                    "pid": replica.report and replica.report.pid,
+                    "node": replica.report and replica.report.node,
+                    "runtime": replica.report and replica.report.runtime,
                     "busy": replica.stepping,
                     "restarts": replica.restarts,
                     "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
@@ -97,11 +97,11 @@ class Fleet(Backend):
             pools = [replica.pool for replica in self._replicas]
             evictions = sum(replica.past_evictions + replica.pool.evictions for replica in self._replicas)
             block_bytes, runtime = (self._first.block_bytes, self._first.runtime) if self._first else (0, None)
-            return Load(len(self._queue), len(self._running), block_bytes, pools, evictions, runtime, replicas)
+            return BackendStats(len(self._queue), len(self._running), block_bytes, pools, evictions, runtime, replicas)
 
     def _release_on(self, replica: _Replica, episode: str) -> None:
-        if replica.seat and episode in replica.seat.residents:
-            replica.seat.residents.discard(episode)
+        if replica.load and episode in replica.load.residents:
+            replica.load.residents.discard(episode)
             replica.releases.append(episode)
             self._changed.notify_all()
 
@@ -111,8 +111,8 @@ class Fleet(Backend):
                 try:
                     replica.remote.wait_until_fresh()
                     self._admit(replica, replica.remote.result(replica.remote.send("load")))
-                    while replica.seat and replica.loaded and not self._stopped:
-                        self._serve_next(replica, replica.seat, replica.loaded.pace.timeout(self._step_timeout))
+                    while replica.load and replica.report and not self._stopped:
+                        self._serve_next(replica, replica.load, replica.report.timings.timeout(self._step_timeout))
                 except ReplicaDown as down:
                     self._restart(replica, str(down))
                 except StartupError as error:
@@ -123,40 +123,42 @@ class Fleet(Backend):
                 log.exception("the thread of replica %d died", replica.index)
             self.fail(f"the fleet failed: {one_line(error)}")
 
-    def _admit(self, replica: _Replica, loaded: Loaded) -> None:
+    def _admit(self, replica: _Replica, report: ReplicaReport) -> None:
         with self._changed:
-            first = self._first = self._first or loaded
-            differences = loaded.differences(first)
-            if loaded.robots != self._policy.robots:
+            first = self._first = self._first or report
+            differences = report.differences(first)
+            if report.robots != self._policy.robots:
                 differences.append("robot")
-            replica.loaded, replica.failed_loads = loaded, 0
+            replica.report, replica.failed_loads = report, 0
             if differences:
                 replica.state, replica.reason = (
                     "refused",
                     f"it differs from the fleet in its {' and '.join(differences)}",
                 )
-                log.error("replica %d on %s is refused: %s", replica.index, loaded.node, replica.reason)
+                log.error("replica %d on %s is refused: %s", replica.index, report.node, replica.reason)
                 replica.remote.retire()
                 self._fail_if_hopeless(replica)
                 return
-            log.info("replica %d is ready on %s; %s", replica.index, loaded.node, "; ".join(loaded.plan))
-            replica.state, replica.reason, replica.pool = "ready", None, loaded.pool
-            replica.seat = Seat(loaded.pace.step_seconds, loaded.pace.rebuild_seconds_per_block, time.monotonic())
+            log.info("replica %d is ready on %s; %s", replica.index, report.node, "; ".join(report.plan))
+            replica.state, replica.reason, replica.pool = "ready", None, report.pool
+            replica.load = ReplicaLoad(
+                report.timings.step_seconds, report.timings.rebuild_seconds_per_block, time.monotonic()
+            )
             # At the start all must agree, since nothing says which of two that differ is the right one.
-            if not self.ready.done() and all(other.seat for other in self._replicas):
+            if not self.ready.done() and all(other.load for other in self._replicas):
                 self.ready.set_result(first.identities)
 
     def _restart(self, replica: _Replica, reason: str) -> None:
         with self._changed:
             if self._stopped:
                 return
-            was_ready = replica.seat is not None
+            was_ready = replica.load is not None
             if was_ready or reason != replica.reason:
                 log.warning("replica %d is down: %s", replica.index, reason)
             replica.restarts += was_ready
             replica.failed_loads += not was_ready
             replica.past_evictions += replica.pool.evictions
-            replica.state, replica.reason, replica.seat, replica.pool = "restarting", reason, None, _NO_POOL
+            replica.state, replica.reason, replica.load, replica.pool = "restarting", reason, None, _NO_POOL
             replica.releases.clear()
             self._fail_if_hopeless(replica)
             self._changed.notify_all()
@@ -167,8 +169,8 @@ class Fleet(Backend):
         if all(hopeless) or (any(hopeless) and not self.ready.done()):
             self.fail(f"replica {replica.index} cannot serve: {replica.reason}")
 
-    def _serve_next(self, replica: _Replica, seat: Seat, timeout: float) -> None:
-        job, releases = self._next_job(replica, seat)
+    def _serve_next(self, replica: _Replica, load: ReplicaLoad, timeout: float) -> None:
+        job, releases = self._next_job(replica, load)
         remote = replica.remote
         try:
             # Before every step too, so that a request is not blamed for a replica that was dead already.
@@ -176,19 +178,19 @@ class Fleet(Backend):
             heartbeat = remote.send("release", releases)
             if job and not remote.answers_within(heartbeat, _HEARTBEAT_SECONDS):
                 self._requeue(job, "it is late", blamed=False)
-                job, seat.busy_since = None, None
-            self._update(replica, seat, remote.result(heartbeat, timeout))
+                job, load.busy_since = None, None
+            self._update(replica, load, remote.result(heartbeat, timeout))
             replica.unanswered_since = math.inf
             if job:
                 with self._changed:
                     waiting = [queued.journal.episode for queued in self._queue]
                 replica.stepping = True
                 journal, reply, pool = remote.result(remote.send("run", job.journal, job.request, waiting), timeout)
-                seat.step_seconds += 0.2 * (reply.seconds - seat.step_seconds)
-                self._update(replica, seat, pool, finished=True)
+                load.step_seconds += 0.2 * (reply.seconds - load.step_seconds)
+                self._update(replica, load, pool, finished=True)
                 job.succeed(journal, reply)
         except StepError as error:
-            self._update(replica, seat, replica.pool, finished=True)  # the next heartbeat corrects the pool
+            self._update(replica, load, replica.pool, finished=True)  # the next heartbeat corrects the pool
             if job:
                 job.fail(StepError(str(error)))
         except ReplicaDown as down:
@@ -198,41 +200,41 @@ class Fleet(Backend):
         finally:
             replica.stepping, replica.unanswered_since = False, math.inf
 
-    def _next_job(self, replica: _Replica, seat: Seat) -> tuple[Job | None, list[str]]:
+    def _next_job(self, replica: _Replica, load: ReplicaLoad) -> tuple[Job | None, list[str]]:
         """Returns without a job when there are blocks to release, or it is time for a heartbeat."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         with self._changed:
-            job = self._route(replica, seat)
+            job = self._route(replica, load)
             while not (job or replica.releases or self._stopped) and (left := deadline - time.monotonic()) > 0:
                 self._changed.wait(_ROUTING_SECONDS if self._queue else left)
-                job = self._route(replica, seat)
+                job = self._route(replica, load)
             releases, replica.releases = replica.releases, []
             return job, releases
 
-    def _route(self, replica: _Replica, seat: Seat) -> Job | None:
+    def _route(self, replica: _Replica, load: ReplicaLoad) -> Job | None:
         # No step is left for a replica that is late with its heartbeat, long before it counts as hung.
         late = time.monotonic() - _HEARTBEAT_SECONDS
-        seats = [other.seat for other in self._replicas if other.seat and other.unanswered_since > late]
+        loads = [other.load for other in self._replicas if other.load and other.unanswered_since > late]
         queue = (
             Waiting(job.journal.episode, self._policy.blocks(job.journal.arrays, job.request, 1).reused)
             for job in self._queue
         )
-        place = choose(seat, seats, queue, time.monotonic())
+        place = choose(load, loads, queue, time.monotonic())
         if place is None or not self._take(job := self._queue[place]):
             return None
-        seat.busy_since = time.monotonic()
+        load.busy_since = time.monotonic()
         for other in self._replicas:
             if other is not replica:
                 self._release_on(other, job.journal.episode)
         self._changed.notify_all()
         return job
 
-    def _update(self, replica: _Replica, seat: Seat, pool: PoolState, finished: bool = False) -> None:
+    def _update(self, replica: _Replica, load: ReplicaLoad, pool: PoolState, finished: bool = False) -> None:
         with self._changed:
             replica.pool = pool
-            seat.residents = pool.held.keys() - replica.releases
+            load.residents = pool.held.keys() - replica.releases
             if finished:
-                seat.busy_since, seat.idle_since = None, time.monotonic()
+                load.busy_since, load.idle_since = None, time.monotonic()
 
     def _requeue(self, job: Job, reason: str, blamed: bool) -> None:
         with self._changed:

@@ -16,7 +16,7 @@ from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.recording.format import FORMAT, KIND, PATTERN
 from dreamserve.robot import Robot
-from dreamserve.step import Record
+from dreamserve.step import SavedSession
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Recorder:
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, record: Record, request: bytes, adapter: Adapter, robot: Robot) -> None:
+    def add(self, record: SavedSession, request: bytes, adapter: Adapter, robot: Robot) -> None:
         """Never waits."""
         with self._lock:
             if self._queued_bytes + len(request) > QUEUE_BYTES:

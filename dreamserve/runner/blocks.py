@@ -1,4 +1,4 @@
-"""Who holds which block of the pool. Plain integers: the tensors are in storage.py."""
+"""Who holds which block of the pool. Plain integers: the tensors are in kv_cache.py."""
 
 import threading
 from collections import OrderedDict

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dreamserve.errors import one_line
 from dreamserve.policy import Arrays, Placement, Policy
-from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.sample_episode import WindowCall, walk_window
 
 log = logging.getLogger(__name__)
@@ -144,12 +144,12 @@ def count_window(policy: Policy, placement: Placement, rebuild: bool = False, vi
     dry_run, tallies = DryRun(), []
     with torch.inference_mode():
         model = policy.load(placement)
-        storage = Storage(footprint, placement, footprint.window_blocks)
+        kv_cache = KVCache(footprint, placement, footprint.window_blocks)
 
         def step(call: WindowCall) -> Arrays:
             dry_run.tally = Tally()
             tallies.append(dry_run.tally)
-            lease = storage.lease(range(call.need.total), not rebuild, dry_run.stage)
+            lease = kv_cache.lease(range(call.need.total), not rebuild, dry_run.stage)
             with dry_run:
                 return model.step(call.journal, replace(call.request, return_video=video), lease).journal
 

@@ -12,7 +12,7 @@ def block_bytes(footprint: Footprint, placement: Placement) -> int:
     return footprint.layers * 2 * footprint.block_tokens * footprint.width * placement.dtype.itemsize
 
 
-class Storage:
+class KVCache:
     """One K and one V tensor per layer: a single tensor would be past 32-bit indexing at the released size."""
 
     def __init__(self, footprint: Footprint, placement: Placement, blocks: int) -> None:

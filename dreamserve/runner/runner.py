@@ -11,10 +11,10 @@ import torch
 from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
 from dreamserve.policy import Arrays, Policy, Request
 from dreamserve.runner.blocks import BlockPool
-from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.machine import use_device
 from dreamserve.runner.plan import Plan
-from dreamserve.runner.second_rank import Partner
+from dreamserve.runner.second_rank import SecondRank
 from dreamserve.runner.stopwatch import Stopwatch
 from dreamserve.step import Journal, Reply
 
@@ -22,22 +22,22 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, policy: Policy, plan: Plan, partner: Partner | None = None) -> None:
-        self.policy, self.plan, self.partner = policy, plan, partner
+    def __init__(self, policy: Policy, plan: Plan, second_rank: SecondRank | None = None) -> None:
+        self.policy, self.plan, self.second_rank = policy, plan, second_rank
         self.pool = BlockPool(plan.pool_blocks)
         self._compiled = plan.placement.compile
         use_device(device := plan.placement.device)
         self.reserved_by_others = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
-        if partner:
-            partner.load(plan)
+        if second_rank:
+            second_rank.load(plan)
         with torch.inference_mode():
             self.model = policy.load(plan.placement)
-            self.storage = Storage(plan.footprint, plan.placement, plan.pool_blocks)
+            self.kv_cache = KVCache(plan.footprint, plan.placement, plan.pool_blocks)
         if getattr(self.model, "identities", {}).keys() != policy.robots.keys():
             raise StartupError(
                 f"{type(self.model).__name__}.identities must have a digest for each of the policy's robots"
             )
-        if partner and partner.identities() != self.model.identities:
+        if second_rank and second_rank.identities() != self.model.identities:
             raise StartupError("the two devices loaded different weights; did the checkpoint change while it was read?")
 
     @property
@@ -59,8 +59,8 @@ class Runner:
         except Exception as error:
             log.exception("a step failed")
             failure = f"the step failed: {one_line(error)}"
-            if self.partner:  # the two ranks are now out of step
-                raise DeviceLost(self.partner.problem() or failure) from None
+            if self.second_rank:  # the two ranks are now out of step
+                raise DeviceLost(self.second_rank.problem() or failure) from None
         else:
             advanced = journal.followed_by(arrays)
             self.pool.settle(journal.episode, advanced.tag, need.kept)
@@ -73,12 +73,12 @@ class Runner:
     def execute(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool) -> tuple[Arrays, Reply]:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
-        if self.partner:
-            self.partner.step(arrays, request, blocks, filled)
+        if self.second_rank:
+            self.second_rank.step(arrays, request, blocks, filled)
         stopwatch = Stopwatch(self.plan.placement.device)
         try:
             with torch.inference_mode():
-                outcome = self.model.step(arrays, request, self.storage.lease(blocks, filled, stopwatch.stage))
+                outcome = self.model.step(arrays, request, self.kv_cache.lease(blocks, filled, stopwatch.stage))
         except CompileError:
             self._compiled = False
             raise
@@ -95,10 +95,10 @@ class Runner:
     def probe(self) -> None:
         """Wait until the device has finished its work, and raise DeviceLost unless it can do more."""
         try:
-            self.storage.keys[0][0, 0, 0].item()
+            self.kv_cache.keys[0][0, 0, 0].item()
         except Exception as error:
             raise DeviceLost(f"the device is lost: {one_line(error)}") from None
 
     def close(self) -> None:
-        if self.partner:
-            self.partner.stop()
+        if self.second_rank:
+            self.second_rank.stop()

@@ -21,14 +21,14 @@ from dreamserve.errors import CompileError, StartupError, one_line
 from dreamserve.families import open_model
 from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Arrays, Request
-from dreamserve.runner.kv_cache import Storage
+from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.machine import inspect_machine, use_device
 from dreamserve.runner.plan import Plan
 
 _FLOW_ELEMENTS = 1 << 17  # about what crosses between the ranks after a pass
 
 
-class Partner:
+class SecondRank:
     def __init__(self, config: Config, commits: Commits) -> None:
         """Starts the process and forms the process group. `memory_bytes` is what its device has left after that."""
         self._config, self._commits = config, commits
@@ -59,13 +59,13 @@ class Partner:
         code = self._process.exitcode
         return None if code is None or self._stopped else f"the second device's process died with status {code}"
 
-    def restarted_eagerly(self, plan: Plan) -> "Partner":
+    def restarted_eagerly(self, plan: Plan) -> "SecondRank":
         self.stop()
         dist.destroy_process_group()
-        partner = Partner(self._config, self._commits)
-        partner.load(replace(plan, placement=replace(plan.placement, compile=False)))
-        partner.identities()
-        return partner
+        second_rank = SecondRank(self._config, self._commits)
+        second_rank.load(replace(plan, placement=replace(plan.placement, compile=False)))
+        second_rank.identities()
+        return second_rank
 
     def stop(self) -> None:
         self._stopped = True
@@ -113,7 +113,7 @@ def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> 
             plan: Plan = pipe.recv()
             placement = replace(plan.placement, device=device, rank=1)
             model = policy.load(placement)
-            storage = Storage(plan.footprint, placement, plan.pool_blocks)
+            kv_cache = KVCache(plan.footprint, placement, plan.pool_blocks)
         except Exception as error:
             pipe.send(StartupError(one_line(error)))
             return
@@ -121,7 +121,7 @@ def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> 
         while True:
             arrays, request, blocks, filled = pipe.recv()
             try:
-                model.step(arrays, request, storage.lease(blocks, filled, lambda _: nullcontext()))
+                model.step(arrays, request, kv_cache.lease(blocks, filled, lambda _: nullcontext()))
             except CompileError:
                 time.sleep(120)  # the runner is likely to fail alike, and then replaces this process with an eager one
                 raise

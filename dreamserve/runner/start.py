@@ -9,7 +9,7 @@ from dreamserve.policy import Policy
 from dreamserve.runner.machine import inspect_machine
 from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
-from dreamserve.runner.second_rank import Partner
+from dreamserve.runner.second_rank import SecondRank
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +24,18 @@ def check_fit(policy: Policy, config: Config) -> None:
 def load_runner(model: OpenedModel, config: Config) -> Runner:
     """The pool is sized last, from the memory that is free after the download and after NCCL has started."""
     model.downloads.fetch()
-    partner = Partner(config, model.downloads.commits) if len(config.device) == 2 else None
+    second_rank = SecondRank(config, model.downloads.commits) if len(config.device) == 2 else None
     try:
         machine = inspect_machine(config.device, rank=0)
-        if partner:
-            machine = replace(machine, memory_bytes=min(machine.memory_bytes, partner.memory_bytes))
+        if second_rank:
+            machine = replace(machine, memory_bytes=min(machine.memory_bytes, second_rank.memory_bytes))
         plan = make_plan(model.policy, config, machine).check()
         for line in plan.describe():
             log.info("%s", line)
-        runner = Runner(model.policy, plan, partner)
+        runner = Runner(model.policy, plan, second_rank)
     except BaseException:
-        if partner:
-            partner.stop()
+        if second_rank:
+            second_rank.stop()
         raise
     for adapter, identity in runner.model.identities.items():
         name = f"the adapter {adapter}" if adapter else config.model_name

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pace:
+class WarmupTimings:
     step_seconds: float  # a window's longest call, with its rebuild
     rebuild_seconds_per_block: float
     offloaded: bool  # part of the model runs on the host, which can take minutes over a new input
@@ -28,32 +28,32 @@ class Pace:
         return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
 
 
-def warm_up(runner: Runner) -> Pace:
+def warm_up(runner: Runner) -> WarmupTimings:
     log.info("warming up%s", ", which compiles the model the first time" if runner.plan.placement.compile else "")
     try:
         return _self_test(runner)
     except CompileError as error:
         log.warning("compilation failed (%s); serving in eager mode, which is slower", error)
-    if runner.partner:
-        runner.partner = runner.partner.restarted_eagerly(runner.plan)
+    if runner.second_rank:
+        runner.second_rank = runner.second_rank.restarted_eagerly(runner.plan)
     return _self_test(runner)
 
 
-def _self_test(runner: Runner) -> Pace:
+def _self_test(runner: Runner) -> WarmupTimings:
     on_gpu = runner.plan.placement.device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        paces = [_run_window(runner, adapter, on_gpu) for adapter in runner.policy.robots]
+        all_timings = [_run_window(runner, adapter, on_gpu) for adapter in runner.policy.robots]
     except StepError as error:
         raise StartupError(f"the warm-up failed: {error}") from error
     if on_gpu:
         check_peak_memory(runner.plan, torch.cuda.max_memory_reserved() - runner.reserved_by_others)
-    return max(paces, key=lambda pace: pace.step_seconds)
+    return max(all_timings, key=lambda timings: timings.step_seconds)
 
 
-def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
+def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> WarmupTimings:
     # The highest ids, where an index that overflows would show.
     blocks = range(runner.pool.total - runner.plan.footprint.window_blocks, runner.pool.total)
     replies: list[Reply] = []
@@ -68,7 +68,7 @@ def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
     for sampling in runner.policy.warm_up_sampling if runner.plan.placement.compile else ():
         step(last._replace(request=replace(last.request, sampling={**last.request.sampling, **sampling})))
     with torch.inference_mode():
-        runner.storage.fill(blocks, float("nan"))  # a rebuild that reads what it has not written cannot pass
+        runner.kv_cache.fill(blocks, float("nan"))  # a rebuild that reads what it has not written cannot pass
     if with_video and "return_video" in runner.policy.supports:  # the decoder counts towards the peak
         last = last._replace(request=replace(last.request, return_video=True))
     step(last, filled=False)
@@ -80,7 +80,7 @@ def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> Pace:
             f"the warm-up failed: a rebuilt session's actions differ from a kept one's by {difference:.2g}, so a "
             "kernel on this device is not deterministic; try --compile false"
         )
-    return Pace(
+    return WarmupTimings(
         rebuilt.seconds, rebuilt.stages.get("rebuild", 0) / max(last.need.reused, 1), runner.plan.placement.offload
     )
 

@@ -19,7 +19,7 @@ from dreamserve.protocol.request import Infer, Reset, read_request, unknown_adap
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER
 from dreamserve.sessions.sessions import Call
-from dreamserve.sessions.table import Client, Glimpse
+from dreamserve.sessions.table import Preview, SessionOwner
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ async def _deny(socket: WebSocket, status: int, reason: str) -> None:
 class Connection:
     def __init__(self, socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
         self._socket, self._service, self._adapter, self._prefers_array = socket, service, adapter, prefers_array
-        self._client = Client(socket.scope["extensions"][PEER]["protocol"].is_alive)
+        self._client = SessionOwner(socket.scope["extensions"][PEER]["protocol"].is_alive)
         self._next_message: asyncio.Task[Mapping[str, Any]] | None = None
 
     async def serve(self) -> None:
@@ -118,7 +118,7 @@ class Connection:
             await service.sessions.reset(self._client, read.session_ids)
             return RESET_DONE
 
-        asked, request, glimpse = read
+        asked, request, preview = read
         robot = service.policy.robots[asked.adapter]
         call = Call(
             asked.session_id,
@@ -126,7 +126,7 @@ class Connection:
             digest.hexdigest(),
             asked.cameras,
             asked.conversions,
-            glimpse,
+            preview,
             robot.chunk_seconds,
         )
         self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
@@ -162,10 +162,10 @@ class Connection:
             raise StepError(backend.failed.result()) if backend.failed.done() else Dropped
 
 
-def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Request, Glimpse]:
+def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Request, Preview]:
     asked = read_request(frame, policy, path_adapter)
     if isinstance(asked, Reset):
         return asked
     observation, adapter = asked.observation, asked.adapter
     request = Request(policy.prepare(observation, adapter), asked.sampling, adapter, asked.return_video)
-    return asked, request, Glimpse(observation.prompt, observation.state, adapter, policy.picture(request))
+    return asked, request, Preview(observation.prompt, observation.state, adapter, policy.picture(request))

@@ -82,7 +82,7 @@ class Server(uvicorn.Server):
             self.service.loading_ended.set()
         if not self._announced and backend.problem() is None:
             self._announced = True
-            log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.load().runtime or {}).items()))
+            log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.stats().runtime or {}).items()))
             log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
         if backend.failed.done():
             await asyncio.sleep(_LINGER_SECONDS if backend.ready.done() else 0)

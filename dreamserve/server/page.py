@@ -53,7 +53,7 @@ def page_routes(service: Service) -> APIRouter:
                 "total": pool.total,
                 "held": [{"key": keys.get(episode), "blocks": ids} for episode, ids in pool.held.items()],
             }
-            for pool in service.backend.load().pools
+            for pool in service.backend.stats().pools
         ]
         sessions = [service.describe_session(key, session) | {"key": key} for key, session in table.sessions.items()]
         detail = _detail(service, selected, table.sessions[selected]) if selected in table.sessions else None
@@ -65,9 +65,9 @@ def page_routes(service: Service) -> APIRouter:
     @router.get("/data/sessions/{key}/canvas")
     async def canvas(key: str) -> Response:
         session = table.sessions.get(key)
-        if session is None or session.glimpse.picture is None:
+        if session is None or session.preview.picture is None:
             return Response(status_code=204)
-        return Response(await asyncio.to_thread(_png, session.glimpse.picture), media_type="image/png")
+        return Response(await asyncio.to_thread(_png, session.preview.picture), media_type="image/png")
 
     @router.get("/data/sessions/{key}/video")
     async def video(key: str) -> Response:
@@ -86,14 +86,14 @@ def page_routes(service: Service) -> APIRouter:
 
 
 def _detail(service: Service, key: str, session: Session) -> dict[str, object]:
-    glimpse, robot = session.glimpse, service.policy.robots[session.glimpse.adapter]
+    preview, robot = session.preview, service.policy.robots[session.preview.adapter]
     pose: list[float | None] = []
     for field in robot.actions:
-        pose += glimpse.state[field.state_key].tolist() if field.state_key else [None] * field.width
+        pose += preview.state[field.state_key].tolist() if field.state_key else [None] * field.width
     picture = None
-    if glimpse.picture:
-        height, width, _ = glimpse.picture.pixels.shape
-        picture = {"width": width, "height": height, "views": [vars(view) for view in glimpse.picture.views]}
+    if preview.picture:
+        height, width, _ = preview.picture.pixels.shape
+        picture = {"width": width, "height": height, "views": [vars(view) for view in preview.picture.views]}
     return {
         "key": key,
         "step": session.record.journal.step,

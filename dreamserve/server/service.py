@@ -13,7 +13,7 @@ from dreamserve.policy import Adapter
 from dreamserve.recording.recorder import Recorder
 from dreamserve.server.metrics import Metrics
 from dreamserve.sessions.sessions import Sessions
-from dreamserve.sessions.store import Store
+from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import Session
 from dreamserve.step import Reply
 
@@ -23,7 +23,7 @@ VERSION = version("dreamserve")
 class Service:
     def __init__(self, config: Config, model: OpenedModel, backend: Backend) -> None:
         self.config, self.policy, self.backend, self._model = config, model.policy, backend, model
-        self.store = Store(config.state_dir, config.state_budget) if config.state_dir else None
+        self.store = SessionStore(config.state_dir, config.state_budget) if config.state_dir else None
         self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
         self.sessions = Sessions(backend, config.max_sessions, self.store)
         self.metrics = Metrics(self.status)
@@ -46,7 +46,7 @@ class Service:
         )
 
     def status(self) -> dict[str, Any]:
-        load, counts, policy = self.backend.load(), self.sessions.counts, self.policy
+        load, counts, policy = self.backend.stats(), self.sessions.counts, self.policy
         status = {
             "version": VERSION,
             "problem": self.backend.problem(),
@@ -86,8 +86,8 @@ class Service:
         return {
             "id": record.session_id,
             "named": session.named,
-            "adapter": session.glimpse.adapter,
-            "prompt": session.glimpse.prompt,
+            "adapter": session.preview.adapter,
+            "prompt": session.preview.prompt,
             "step": record.journal.step,
             "history": record.answer.history,
             "context_frames": record.answer.context_frames,

@@ -15,7 +15,7 @@ import json
 import numpy as np
 import safetensors.numpy
 
-from dreamserve.step import Answer, Journal, Record
+from dreamserve.step import Answer, Journal, SavedSession
 
 FORMAT = 1
 HEADER_BYTES = 44
@@ -41,7 +41,7 @@ def seal(payload: bytes, version: int = FORMAT) -> bytes:
     return b"".join([_MAGIC, number, checksum.digest(), payload])
 
 
-def encode(record: Record) -> bytes:
+def encode(record: SavedSession) -> bytes:
     journal, answer = record.journal, record.answer
     fields = {
         "session_id": record.session_id,
@@ -61,7 +61,7 @@ def encode(record: Record) -> bytes:
     return seal(safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
 
 
-def decode(content: bytes) -> Record:
+def decode(content: bytes) -> SavedSession:
     version, payload = format_of(content), content[HEADER_BYTES:]
     if version is None or seal(payload, version) != content:
         raise Damaged("its checksum is wrong")
@@ -74,6 +74,6 @@ def decode(content: bytes) -> Record:
         answer = Answer(arrays.pop("actions"), fields["infer_ms"], fields["context_frames"], fields["history"], video)
         kept = {name.removeprefix("journal."): array for name, array in arrays.items()}
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
-        return Record(fields["session_id"], journal, tuple(fields["cameras"]), fields["request_digest"], answer)
+        return SavedSession(fields["session_id"], journal, tuple(fields["cameras"]), fields["request_digest"], answer)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

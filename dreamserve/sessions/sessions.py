@@ -12,9 +12,9 @@ from dreamserve.engine.backend import Backend
 from dreamserve.errors import Dropped, Refusal
 from dreamserve.policy import Request
 from dreamserve.sessions.journal_file import Damaged, NewerFormat
-from dreamserve.sessions.store import Store
-from dreamserve.sessions.table import UNNAMED_ID, Client, Glimpse, Session, SessionTable, key_of
-from dreamserve.step import Answer, Journal, Record, Reply
+from dreamserve.sessions.store import SessionStore
+from dreamserve.sessions.table import UNNAMED_ID, Preview, Session, SessionOwner, SessionTable, key_of
+from dreamserve.step import Answer, Journal, Reply, SavedSession
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ class Call:
     digest: str  # of its bytes, to recognise a retry
     cameras: tuple[str, ...]
     conversions: Mapping[str, str]  # by kind: what to log, once per session
-    glimpse: Glimpse
+    preview: Preview
     chunk_seconds: float
 
 
 @dataclass(frozen=True)
 class Served:
-    record: Record
+    record: SavedSession
     reply: Reply | None  # None for a retry, for which nothing ran
 
 
@@ -61,7 +61,7 @@ class _Start:
 
 
 class Sessions:
-    def __init__(self, backend: Backend, max_sessions: int, store: Store | None = None) -> None:
+    def __init__(self, backend: Backend, max_sessions: int, store: SessionStore | None = None) -> None:
         self.table = SessionTable(max_sessions)
         self.counts: Counter[str] = Counter()  # steps by their history, "retried", and "evicted"
         self._backend, self._store = backend, store
@@ -69,7 +69,7 @@ class Sessions:
         # Digests of requests refused to displaced robots. Clients reconnect and send them again by themselves.
         self._turned_away: deque[str] = deque(maxlen=1024)
 
-    async def step(self, client: Client, call: Call) -> Served:
+    async def step(self, client: SessionOwner, call: Call) -> Served:
         """Only once the backend is ready. Never cancel it: `disconnect` drops the step if it has not started."""
         if call.session_id and UNNAMED_ID.fullmatch(call.session_id):
             raise Refusal(f"'session_id' is {call.session_id!r}, which the server made up; expected your own", "value")
@@ -98,10 +98,10 @@ class Sessions:
             finally:
                 self._evict_excess()
 
-    async def reset(self, client: Client, session_ids: Iterable[str] | None) -> None:
+    async def reset(self, client: SessionOwner, session_ids: Iterable[str] | None) -> None:
         """End the named sessions, or all of this connection's, but none that another live robot owns."""
         keys = list(client.owned) if session_ids is None else map(key_of, session_ids)
-        living: set[Client] = set()
+        living: set[SessionOwner] = set()
         deletions = []
         for key in keys:
             owner = self.table.owners.get(key, client)
@@ -129,7 +129,7 @@ class Sessions:
         await asyncio.gather(*filter(None, [self._end(key, lost=True) for key in idle]))
         return [session.record.session_id for session in idle.values()]
 
-    def disconnect(self, client: Client) -> None:
+    def disconnect(self, client: SessionOwner) -> None:
         if not client.open:
             return
         client.open = False
@@ -156,7 +156,7 @@ class Sessions:
             if not turns.requests:
                 del self._turns[key]
 
-    async def _find_start(self, client: Client, key: str, call: Call) -> _Start:
+    async def _find_start(self, client: SessionOwner, key: str, call: Call) -> _Start:
         if key in client.displaced:
             self._turned_away.append(call.digest)
             raise Refusal(
@@ -197,15 +197,15 @@ class Sessions:
             message = f"the stored session {call.session_id!r} is from a newer release: {error}; use another id"
             raise Refusal(message, "stored_format") from None
         if record:
-            return Session(record, call.glimpse, named=True, restored=True), None
+            return Session(record, call.preview, named=True, restored=True), None
         return None, _EVICTED if self.table.was_evicted(key) else None
 
-    async def _is_alive(self, owner: Client) -> bool:
+    async def _is_alive(self, owner: SessionOwner) -> bool:
         if not await owner.is_alive():
             self.disconnect(owner)
         return owner.open
 
-    async def _advance(self, client: Client, key: str, call: Call, start: _Start, turns: _Turns) -> Served:
+    async def _advance(self, client: SessionOwner, key: str, call: Call, start: _Start, turns: _Turns) -> Served:
         session, endings = start.session, turns.endings
         if session is None and (replaced := self.table.sessions.get(key)):
             self._backend.release(replaced.record.journal.episode)
@@ -228,7 +228,7 @@ class Sessions:
             history = "rebuilt" if reply.rebuilt or session.restored else "kept"
         asked_video = video if call.request.return_video else None
         answer = Answer(reply.actions, 1000 * reply.seconds, reply.context_frames, history, asked_video)
-        record = Record(call.session_id or client.own_id, journal, call.cameras, call.digest, answer)
+        record = SavedSession(call.session_id or client.own_id, journal, call.cameras, call.digest, answer)
         self.counts[history] += 1
         if start.loss:
             log.warning("session %r starts over without its history: %s", record.session_id, start.loss)
@@ -237,8 +237,8 @@ class Sessions:
         if ended or not client.open:
             self._backend.release(journal.episode)
         if not ended:
-            session = session or Session(record, call.glimpse, named=call.session_id is not None)
-            session.record, session.glimpse, session.restored = record, call.glimpse, False
+            session = session or Session(record, call.preview, named=call.session_id is not None)
+            session.record, session.preview, session.restored = record, call.preview, False
             if video:
                 session.video = (journal.step, video)
             for kind in call.conversions.keys() - session.noted:
@@ -247,7 +247,7 @@ class Sessions:
             await self._keep(key, session)
         return Served(record, reply)
 
-    async def _run(self, client: Client, journal: Journal, request: Request) -> tuple[Journal, Reply]:
+    async def _run(self, client: SessionOwner, journal: Journal, request: Request) -> tuple[Journal, Reply]:
         step = client.step = self._backend.run(journal, request)
         try:
             return await asyncio.wrap_future(step)

@@ -14,7 +14,7 @@ from dreamserve.errors import one_line
 from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import Damaged
-from dreamserve.step import Record
+from dreamserve.step import SavedSession
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SUFFIX = ".journal"
 _UNFINISHED = "journal.unfinished"
 
 
-class Store:
+class SessionStore:
     """Sessions are known here by their key, a digest of the id. A failing disk raises nothing on save or delete."""
 
     def __init__(self, path: Path, budget: int) -> None:
@@ -35,11 +35,11 @@ class Store:
         self._error: str | None = None
         self._busy_since: float | None = None
 
-    async def load(self, key: str) -> Record | None:
+    async def load(self, key: str) -> SavedSession | None:
         """Raises Damaged or NewerFormat."""
         return await self._call(self._load, key + _SUFFIX)
 
-    async def save(self, key: str, record: Record, live: Container[str]) -> list[str]:
+    async def save(self, key: str, record: SavedSession, live: Container[str]) -> list[str]:
         """Returns the keys whose files were dropped to stay within the budget."""
         return await self._call(self._save, key + _SUFFIX, record, live)
 
@@ -84,7 +84,7 @@ class Store:
 
         return asyncio.get_running_loop().run_in_executor(self._thread, timed)
 
-    def _load(self, name: str) -> Record | None:
+    def _load(self, name: str) -> SavedSession | None:
         if name in self._stale:
             return None
         try:
@@ -94,7 +94,7 @@ class Store:
         except OSError as error:
             raise Damaged(one_line(error)) from error
 
-    def _save(self, name: str, record: Record, live: Container[str]) -> list[str]:
+    def _save(self, name: str, record: SavedSession, live: Container[str]) -> list[str]:
         folder, content = self._folder, journal_file.encode(record)
         growth = len(content) - folder.sizes.get(name, 0)
         dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or self._is_newer(old))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dreamserve.policy import Adapter, Picture
-from dreamserve.step import Record
+from dreamserve.step import SavedSession
 
 REMEMBERED_EVICTIONS = 65_536
 UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}")  # such a session ends with its socket, whoever names it
@@ -24,7 +24,7 @@ def key_of(session_id: str) -> str:
 
 
 @dataclass(eq=False)
-class Client:
+class SessionOwner:
     """A connection, as the sessions see it."""
 
     is_alive: Callable[[], Awaitable[bool]]  # pings it, and closes it if it is dead
@@ -36,7 +36,7 @@ class Client:
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class Preview:
     """What a request showed the model, for people to look at."""
 
     prompt: str
@@ -47,8 +47,8 @@ class Glimpse:
 
 @dataclass(eq=False)
 class Session:
-    record: Record
-    glimpse: Glimpse
+    record: SavedSession
+    preview: Preview
     named: bool
     restored: bool = False  # read from disk, and not stepped since
     used_at: float = field(default_factory=time.monotonic)
@@ -62,7 +62,7 @@ class SessionTable:
         self.capacity = capacity
         self.sessions: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         # Open connections only. An evicted session keeps its owner, or a second robot could resume it from disk.
-        self.owners: dict[str, Client] = {}
+        self.owners: dict[str, SessionOwner] = {}
         self._evicted: OrderedDict[str, None] = OrderedDict()
 
     def put(self, key: str, session: Session) -> None:
@@ -77,7 +77,7 @@ class SessionTable:
         self._evicted.pop(key, None)
         return self.sessions.pop(key, None)
 
-    def claim(self, key: str, client: Client) -> None:
+    def claim(self, key: str, client: SessionOwner) -> None:
         previous = self.owners.get(key)
         if previous is not None and previous is not client:
             previous.displaced.add(key)

@@ -16,7 +16,7 @@ from dreamserve.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
 from dreamserve.runner.dry_run import DryRun, DryRunError, count_window
 from dreamserve.sessions import journal_file
-from dreamserve.step import Answer, Journal, Record
+from dreamserve.step import Answer, Journal, SavedSession
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.network import Network
 from tests.support.episodes import DROID, REFERENCE, needs_reference
@@ -103,7 +103,7 @@ def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
     def measured_step(model, journal, request, lease):
         outcome = step(model, journal, request, lease)
         answer = Answer(np.zeros((24, 8), np.float32), 0.0, 1, "kept")
-        sizes.append(len(journal_file.encode(Record("x" * 256, Journal("", outcome.journal), (), "", answer))))
+        sizes.append(len(journal_file.encode(SavedSession("x" * 256, Journal("", outcome.journal), (), "", answer))))
         return outcome
 
     monkeypatch.setattr(DreamZero, "step", measured_step)

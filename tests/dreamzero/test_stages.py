@@ -68,8 +68,8 @@ def stages():
             }
             positive = runner.pool.state().held[journal.episode][::2]
             for layer in (0, 2):
-                found[f"layer{layer}_keys"] = runner.storage.keys[layer][positive].view(-1, 2, 32)
-                found[f"layer{layer}_values"] = runner.storage.values[layer][positive].view(-1, 2, 32)
+                found[f"layer{layer}_keys"] = runner.kv_cache.keys[layer][positive].view(-1, 2, 32)
+                found[f"layer{layer}_values"] = runner.kv_cache.values[layer][positive].view(-1, 2, 32)
             ours |= {f"call{call}.{name}": torch.as_tensor(value) for name, value in found.items()}
     return ours | {"sigmas": torch.tensor(SIGMAS), "timesteps": torch.tensor(TIMESTEPS[:-1])}
 

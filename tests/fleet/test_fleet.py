@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from dreamserve.fleet.actor import Loaded
+from dreamserve.fleet.actor import ReplicaReport
 from dreamserve.recording.format import open_recording
 from tests.support.checkpoints import copy_checkpoint, editing_tensors
 from tests.support.episodes import CHECKPOINTS, DROID, episode
@@ -188,7 +188,7 @@ def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no
 
 def test_replicas_must_agree_on_what_runs_but_not_on_their_gpu():
     runtime = {"device": "H100", "dtype": "bfloat16", "compile": True, "attention": "cudnn"}
-    fleet = Loaded(1, "node", {None: "weights"}, {}, {}, runtime, 0, [], None, None)
+    fleet = ReplicaReport(1, "node", {None: "weights"}, {}, {}, runtime, 0, [], None, None)
 
     def differences(**changes):
         return replace(fleet, runtime=runtime | changes).differences(fleet)

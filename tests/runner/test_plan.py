@@ -32,7 +32,7 @@ def plan_14b():
 )
 def test_the_bytes_planned_are_the_bytes_allocated_and_every_block_can_be_reached(settings):
     runner = make_runner(DROID, kv_blocks=17, **settings)
-    plan, network, storage = runner.plan, runner.model.network, runner.storage
+    plan, network, kv_cache = runner.plan, runner.model.network, runner.kv_cache
     factors = [
         factor for layer in network.modules() if isinstance(layer, LoraLinear) for factor in (layer.downs, layer.ups)
     ]
@@ -41,11 +41,11 @@ def test_the_bytes_planned_are_the_bytes_allocated_and_every_block_can_be_reache
     allocated = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
     assert sum(allocated.values()) == plan.weight_bytes
     assert (
-        sum(tensor.untyped_storage().nbytes() for tensor in (*storage.keys, *storage.values)) == 17 * plan.block_bytes
+        sum(tensor.untyped_storage().nbytes() for tensor in (*kv_cache.keys, *kv_cache.values)) == 17 * plan.block_bytes
     )
     assert plan.block_bytes == 24 * 3 * 2 * 64 * (2 if settings else 4)
     leased = [block for episode in range(17) for block in runner.pool.lease(str(episode), "", BlockNeed(1, 0, 1))[0]]
-    assert sorted(leased) == list(range(len(storage.keys[0])))
+    assert sorted(leased) == list(range(len(kv_cache.keys[0])))
 
 
 def test_plan_prints_what_serve_uses(droid, capsys):

@@ -67,4 +67,4 @@ def test_the_pool_is_sized_after_the_ranks_have_met_from_the_one_with_less_memor
     runner = make_runner(DROID, device="cpu,cpu")
     runner.close()
     torch.distributed.destroy_process_group()
-    assert measured == [True] and runner.plan.machine.memory_bytes == runner.partner.memory_bytes < 1 << 50
+    assert measured == [True] and runner.plan.machine.memory_bytes == runner.second_rank.memory_bytes < 1 << 50

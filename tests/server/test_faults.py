@@ -76,7 +76,7 @@ def lose_the_device(server):
         def __getitem__(self, index):
             raise RuntimeError("CUDA error: unspecified launch failure")
 
-    server.service.backend.runner.storage.keys = Lost()
+    server.service.backend.runner.kv_cache.keys = Lost()
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_saving_resumes_when_the_folder_is_removed(evicted, chunks):
     chunks.play(robot, [0], session_id="another")
     assert [*file.parent.iterdir()] == [file_of(file.parent, "another")] and server.status()["state_dir"]["files"] == 1
     with pytest.raises(StartupError, match="in use"):
-        store.Store(file.parent, 1)
+        store.SessionStore(file.parent, 1)
 
 
 def test_a_disk_that_hangs_stops_the_server(serve, chunks, tmp_path, monkeypatch):
