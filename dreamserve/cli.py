@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dreamserve import commands
-from dreamserve.config import SETTINGS, Config, load_config, whole_number
+from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config, whole_number
+from dreamserve.environment import keep_compiled_code
 from dreamserve.errors import StartupError
 from dreamserve.units import parse_bytes
 
@@ -23,9 +24,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for package in ("dreamserve", *families):
         logging.getLogger(package).setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures reach the user as our one line
-    # torch's own default is under /tmp, which a reboot or a service's private /tmp empties.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "dreamserve" / "inductor"))
+    keep_compiled_code()
     try:
         status = arguments.run(arguments)
     except StartupError as error:
@@ -71,7 +70,9 @@ def _config(arguments: argparse.Namespace) -> Config:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dreamserve", description="A policy server for DreamZero and its kind.")
+    parser = argparse.ArgumentParser(
+        prog="dreamserve", description="A policy server for autoregressive-diffusion robot models."
+    )
     parser.add_argument("--version", action="version", version=version("dreamserve"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for_the_model = [name for name, setting in SETTINGS.items() if setting.metadata["model"]]
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
                 subparser.add_argument("model", nargs="?", metavar="MODEL", help=meaning)
                 subparser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
             else:
-                action = "append" if setting == "adapter" else "store"
+                action = "append" if setting in REPEATABLE else "store"
                 subparser.add_argument("--" + setting.replace("_", "-"), action=action, help=meaning)
         return subparser
 

@@ -18,19 +18,17 @@ def serve(config: Config) -> int:
     listener = reserve_port(config)
     log.info("reading %s; connections are refused until that is done", config.model_name)
 
-    from dreamserve.families import open_model
-    from dreamserve.launch import make_backend
+    from dreamserve.launch import make_engine
     from dreamserve.server.lifecycle import Server
-    from dreamserve.server.service import Service
 
-    model = open_model(config)
-    service = Service(config, model, make_backend(config, model))
-    service.keep_revisions()
-    if not model.policy.trained:
-        log.warning(
-            "%s is UNTRAINED: it ignores the task and holds the pose. Name a checkpoint to do more.", config.model_name
-        )
-    if failure := Server(service, listener).serve_until_stopped():
+    engine = make_engine(config)
+    server = Server(engine, listener)
+    engine.start()
+    try:
+        failure = server.serve_until_stopped()
+    finally:
+        engine.close(wait=False)
+    if failure:
         raise StartupError(failure)
     log.info("stopped")
     return 0

@@ -15,6 +15,9 @@ from dreamserve.policy import ModelOptions
 from dreamserve.units import parse_bytes
 
 API_KEY_VARIABLE = "DREAMSERVE_API_KEY"
+REPEATABLE = ("adapter",)  # flags that may be given more than once
+_LISTS = (*REPEATABLE, "steps", "device")
+_FOR_THE_SOCKET = ("host", "port", "reply", "api_key", "api_key_file", "tls_cert", "tls_key")
 
 
 # A parser takes what was typed, and raises ValueError with what it expected.
@@ -130,6 +133,11 @@ class Config:
     record_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
 
     def __post_init__(self) -> None:
+        for setting in fields(self):  # values from Python are checked as flags are
+            value = getattr(self, setting.name)
+            if value is not setting.default:
+                parsed = None if value is None else _parse(setting.name, _as_flag(setting.name, value), setting.name)
+                object.__setattr__(self, setting.name, setting.default if parsed is None else parsed)
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("TLS needs both --tls-cert and --tls-key")
         if self.replicas and len(self.device) > 1:
@@ -178,6 +186,39 @@ def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     return config
 
 
+def settings_from_python(model: object, settings: Mapping[str, Any]) -> Config:
+    """For a model in this process, which has no socket."""
+    for name in settings:
+        if name in _FOR_THE_SOCKET:
+            raise StartupError(f"{name} is a setting of the server, and would have no effect here; leave it out")
+        _check_name(name, name)
+    return Config(**{"model": model, **settings})
+
+
+def _check_name(name: str, where: str) -> None:
+    if name not in SETTINGS:
+        nearest = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)[0]
+        raise StartupError(f"{where} is not a setting; the nearest is {nearest}")
+
+
+def _as_flag(name: str, value: Any) -> str | list[str]:
+    """A Python value as its flag would be typed."""
+    if isinstance(value, Mapping):
+        value = [f"{key}={item}" for key, item in value.items()]
+    listed = isinstance(value, list | tuple) and name in _LISTS
+    if isinstance(value, list | tuple | set) and not listed:
+        raise StartupError(f"{name} holds a list or a map; expected one value")
+    if type(value) is int and SETTINGS[name].metadata["parse"] is parse_bytes:
+        return f"{value}B"
+    return _joined(name, [str(item) for item in value] if listed else [str(value)], listed, name)
+
+
+def _joined(name: str, items: list[str], listed: bool, where: str) -> str | list[str]:
+    if name == "steps" and listed and items != ["0"] and len(items) == 1:  # which would be read as a schedule's name
+        raise StartupError(f"{where} is a list without step 0")
+    return items if name in REPEATABLE else ",".join(items)
+
+
 def _parse(name: str, value: Any, where: str) -> Any:
     try:
         return SETTINGS[name].metadata["parse"](value)
@@ -215,9 +256,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     for key, node in root.value:
         where = f"{file}, line {key.start_mark.line + 1}: {key.value}"
         name = str(key.value).strip().lstrip("-").replace("-", "_").lower()
-        if name not in SETTINGS:
-            nearest = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)[0]
-            raise StartupError(f"{where} is not a setting; the nearest is {nearest}")
+        _check_name(name, where)
         if name in seen:
             raise StartupError(f"{where} is set twice")
         seen.add(name)
@@ -242,8 +281,5 @@ def _as_typed(name: str, node: yaml.Node, where: str) -> str | list[str]:
 
     if name == "adapter" and isinstance(node, yaml.MappingNode):
         return [f"{scalar(key)}={scalar(path)}" for key, path in node.value]
-    listed = isinstance(node, yaml.SequenceNode) and name in ("adapter", "steps", "device")
-    items = [scalar(item) for item in node.value] if listed else [scalar(node)]
-    if name == "steps" and listed and items != ["0"] and len(items) == 1:
-        raise StartupError(f"{where} is a list without step 0")
-    return items if name == "adapter" else ",".join(items)
+    listed = isinstance(node, yaml.SequenceNode) and name in _LISTS
+    return _joined(name, [scalar(item) for item in node.value] if listed else [scalar(node)], listed, where)

@@ -72,7 +72,9 @@ class Folder:
         os.fsync(self._handle)
 
     def close(self) -> None:
-        os.close(self._handle)
+        if self._handle >= 0:
+            os.close(self._handle)
+            self._handle = -1
 
 
 def _age(file: tuple[os.stat_result, str]) -> tuple[int, str]:

@@ -1,18 +1,20 @@
-"""Builds the backend that a config asks for. It fails here if it can, before any weights are downloaded."""
+"""Builds the engine that a config asks for. It fails here if it can, before any weights are downloaded."""
 
 from functools import partial
 
 from dreamserve.config import Config
-from dreamserve.engine.backend import Backend
+from dreamserve.engine.engine import Engine
 from dreamserve.engine.worker import Worker
-from dreamserve.families import OpenedModel
+from dreamserve.families import OpenedModel, open_model
 from dreamserve.fleet.cluster import start_fleet
-from dreamserve.runner.start import check_fit, load_runner
-from dreamserve.runner.warmup import warm_up
+from dreamserve.runner.start import check_fit, start_runner
 
 
-def make_backend(config: Config, model: OpenedModel) -> Backend:
+def make_engine(config: Config, model: OpenedModel | None = None) -> Engine:
+    """Not yet started."""
+    model = model or open_model(config)
     if config.replicas:
-        return start_fleet(config, model, config.replicas)
+        return Engine(config, model, start_fleet(config, model, config.replicas))
     check_fit(model.policy, config)
-    return Worker(partial(load_runner, model, config), warm_up, config.step_timeout)
+    worker = Worker(model.policy, len(config.device), partial(start_runner, model, config), config.step_timeout)
+    return Engine(config, model, worker)

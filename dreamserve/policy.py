@@ -165,3 +165,7 @@ class Policy(ABC):
     def picture(self, request: Request) -> Picture | None:
         """What the model will see, for the live page."""
         return None
+
+    def close(self) -> None:
+        """End any threads that `prepare` has started. No request follows."""
+        return None

@@ -1,4 +1,4 @@
-"""The values that pass between the sessions and a runner."""
+"""A step's request, its result, and the journal that it advances. All the packages pass these, and no others."""
 
 import uuid
 from collections.abc import Mapping
@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dreamserve.policy import Arrays
+from dreamserve.errors import StepError
+from dreamserve.policy import Arrays, Picture, Request
+
+_STORABLE_DTYPES = {"bool", "complex64", *(f"float{bits}" for bits in (16, 32, 64))}
+_STORABLE_DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
 def _unique() -> str:
@@ -29,34 +33,49 @@ class Journal:
         return Journal(self.identity, arrays, self.step + 1, self.episode)
 
 
+def storable(arrays: Arrays) -> dict[str, np.ndarray]:
+    """A journal's arrays as a file takes them. Raises StepError for one that no file can hold."""
+    result = {}
+    for name, value in arrays.items():
+        try:
+            result[name] = np.asarray(value, order="C")
+            if not isinstance(name, str) or result[name].dtype.name not in _STORABLE_DTYPES:
+                raise TypeError(f"it is of {result[name].dtype}")
+        except (TypeError, ValueError, RuntimeError) as error:
+            problem = f"the journal's {name!r} cannot be saved ({error}); expected an array of numbers, named by text"
+            raise StepError(problem) from None
+    return result
+
+
 @dataclass(frozen=True)
-class Reply:
+class StepRequest:
+    """A robot's request that has been decoded, validated and prepared for the model."""
+
+    session_id: str | None  # None: the session of the connection that it came on
+    model_request: Request
+    return_video: bool  # whether the robot asked for it; an operator can have the model predict one too
+    cameras: tuple[str, ...]  # the keys that the frames came under
+    conversions: Mapping[str, str]  # by kind: what to log, once per session
+    message: bytes  # as it came, for a recording
+    digest: str  # of the message, to recognise a retry
+    # For people to look at:
+    prompt: str
+    state: Mapping[str, np.ndarray]
+    picture: Picture | None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """A runner fills in what the device knows, and the engine the rest."""
+
+    journal: Journal  # after the step
     actions: np.ndarray  # (horizon, columns) float32, all finite
     context_frames: int
-    rebuilt: bool
-    seconds: float  # from the start of the step until the actions are on the host
-    stages: Mapping[str, float]  # seconds, by the model's own names
-    video: np.ndarray | None = None
-    queue_seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What a robot is told about a step."""
-
-    actions: np.ndarray
-    infer_ms: float
-    context_frames: int
-    history: str  # new, kept, rebuilt or lost
-    video: bytes | None = None  # MP4
-
-
-@dataclass(frozen=True)
-class SavedSession:
-    """A session after a step: its journal, and enough to recognise and answer a retry."""
-
-    session_id: str
-    journal: Journal
-    cameras: tuple[str, ...]
-    request_digest: str
-    answer: Answer
+    history: str  # kept or rebuilt; from the engine also new or lost
+    infer_ms: float  # from the start of the step until the actions are on the host
+    stages: Mapping[str, float] = field(default_factory=dict)  # seconds, by the model's own names
+    frames: np.ndarray | None = None  # the predicted video, (T, H, W, 3) uint8
+    queue_ms: float = 0.0
+    session_id: str = ""
+    video: bytes | None = None  # `frames` as MP4, if the robot asked for it
+    retried: bool = False  # nothing ran: this is the result of the session's last step again

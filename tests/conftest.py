@@ -25,6 +25,14 @@ def pytest_configure(config):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("model"):  # which may have to be downloaded
+            item.add_marker(pytest.mark.timeout(5 * 3600))
+        elif item.get_closest_marker("slow") or "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(1800))
+
+
 @pytest.fixture
 def serve():
     """Starts servers that last until the end of the test. The model is the small DROID unless one is named."""
@@ -41,8 +49,17 @@ def droid():
     from tests.support.episodes import DROID
     from tests.support.servers import serving
 
-    with serving(DROID) as running:
+    with serving(DROID, warm_up=True) as running:
         yield running
+
+
+@pytest.fixture
+def lingering(monkeypatch):
+    """A server that has failed stays up, to be asked why, until the returned function is called."""
+    from dreamserve.server import lifecycle
+
+    monkeypatch.setattr(lifecycle, "LINGER_SECONDS", float("inf"))
+    return lambda: monkeypatch.setattr(lifecycle, "LINGER_SECONDS", 0)
 
 
 @pytest.fixture

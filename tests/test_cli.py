@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.episodes import DROID
-from tests.support.servers import run_command
+from tests.support.servers import run_command, run_forked
 
 
 def assert_one_line(result, said):
@@ -19,7 +19,7 @@ def assert_one_line(result, said):
 
 
 def test_a_wrong_path():
-    assert_one_line(run_command("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
+    assert_one_line(run_forked("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
 
 
 def test_a_port_in_use():
@@ -29,7 +29,7 @@ def test_a_port_in_use():
 
 def test_a_missing_gpu():
     missing = f"cuda:{torch.cuda.device_count()}"
-    assert_one_line(run_command("serve", DROID, "--port", 0, "--device", missing), "needs a GPU that is missing")
+    assert_one_line(run_forked("serve", DROID, "--port", 0, "--device", missing), "needs a GPU that is missing")
 
 
 @pytest.mark.parametrize("command", [["serve", "--port", "{port}"], ["plan"], ["bench"]], ids=lambda words: words[0])
@@ -74,7 +74,7 @@ def test_bench_writes_its_figures_and_a_trace(tmp_path):
         2,
         *sum(files.items(), ()),
     )
-    result = run_command("bench", "demo", *options)
+    result = run_forked("bench", "demo", *options)
     assert result.returncode == 0, result.stderr
     figures, trace = (json.loads(file.read_text()) for file in files.values())
     assert ["rebuild" in call["stages"] for call in figures["rebuilt"]["calls"]] == [False, True, True, True]

@@ -1,5 +1,6 @@
 """Config files as people save them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,12 @@ def test_the_shipped_configs_load():
     for config in configs.values():
         assert (config.model, config.device, config.host) == ("GEAR-Dreams/DreamZero-DROID", ("cuda",), "127.0.0.1")
         assert config.state_dir.is_relative_to(Path.home())
+
+
+def test_values_from_python_are_checked_as_flags_are():
+    config = Config(model=Path("a/b"), device="cpu", steps=[0, 1], compile=False, state_budget=10, dtype=None)
+    assert (config.model, config.device, config.steps, config.dtype) == ("a/b", ("cpu",), "0,1", "auto")
+    assert replace(config) == config and replace(EXPECTED) == EXPECTED and config.state_budget == 10
+    for wrong in ({"dtype": "float16"}, {"kv_blocks": True}, {"max_sessions": 0}, {"steps": [8]}, {"host": ["a"]}):
+        with pytest.raises(StartupError, match=next(iter(wrong))):
+            Config(**wrong)

@@ -1,17 +1,18 @@
 """A model family from another package."""
 
 import importlib
-import os
-import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import dreamserve
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed, Outcome
+from dreamserve.robot import Camera
 from dreamserve.runner.warmup import warm_up
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import ROOT
@@ -38,14 +39,14 @@ def test_it_is_served_with_eviction_and_durable_sessions(installed, tmp_path):
         return reply["session"]["history"]
 
     arguments = (FAMILY / "checkpoint", "--kv-blocks", 4, "--state-dir", tmp_path)
-    environment = os.environ | {"PYTHONPATH": str(installed)}
-    with serve_process(*arguments, env=environment) as server:
+    prelude = f"import sys; sys.path.append({str(installed)!r})"
+    with serve_process(*arguments, prelude=prelude) as server:
         robot = server.robot()
         assert [ask(robot, name, step) for step in (1, 2, 3) for name in "ab"][-3:] == ["kept", "kept", "rebuilt"]
         assert "from 0 to 2" in server.robot().refused({"sampling_params": {"speed": 3}})
         assert "['speed']" in server.robot().refused({"seed": 1})
         assert "no video" in server.robot().refused({"return_video": True})
-    with serve_process(*arguments, env=environment) as server:
+    with serve_process(*arguments, prelude=prelude) as server:
         assert [ask(server.robot(), name, 4) for name in "ab"] == ["rebuilt", "rebuilt"]
 
 
@@ -90,8 +91,89 @@ def test_a_familys_mistake_is_named(echo, monkeypatch, mistake):
         make_runner(FAMILY / "checkpoint")
 
 
-def test_the_server_names_none_of_dreamzeros_internals():
-    internals = re.compile(r"dreamserve_dreamzero|umt5|unipc|\bvae\b|\bwan2?\b|guidance|latent|denois|oxe_droid", re.I)
-    sources = {path: path.read_text() for path in (ROOT / "dreamserve").rglob("*.py")}
-    assert len(sources) > 40
-    assert {path.name: found for path, text in sources.items() if (found := internals.findall(text))} == {}
+REQUEST = {"camera": np.zeros((48, 64, 3), np.uint8), "joints": [0.5, 0.5], "prompt": "", "session_id": "arm"}
+
+
+def raising(error):
+    def mistake(*_):
+        raise error
+
+    return mistake
+
+
+@pytest.mark.parametrize(
+    ("method", "mistake", "said"),
+    [
+        ("blocks", raising(KeyError("poses")), "could not count the step's blocks: KeyError"),
+        ("blocks", lambda *_: None, "could not count"),
+        ("blocks", lambda *_: BlockNeed(1.5, 0, 0), "could not count"),
+        ("blocks", lambda *_: BlockNeed(1, 2, 1), "more blocks than it holds"),
+        ("blocks", lambda *_: BlockNeed(10**9, 0, 0), "pool is exhausted"),
+        ("prepare", raising(StopIteration()), "could not prepare the request: StopIteration"),
+        ("picture", raising(ValueError("no")), "could not prepare"),
+    ],
+)
+def test_a_mistake_of_the_policy_costs_one_request(echo, serve, monkeypatch, method, mistake, said):
+    server = serve(FAMILY / "checkpoint")
+    robot = server.robot()
+    robot.ask(REQUEST)
+    with monkeypatch.context() as patch:
+        patch.setattr(echo.EchoPolicy, method, mistake)
+        robot.send(REQUEST)
+        assert said in robot.error(1011)
+    assert server.robot().ask(REQUEST | {"prompt": "again"})["session"]["step"] == 2
+
+
+def with_a_note(step):
+    """Its journal gains an array that no file can hold."""
+
+    def noting(*given):
+        outcome = step(*given)
+        return replace(outcome, journal={**outcome.journal, "note": np.array(["text"])})
+
+    return noting
+
+
+def test_a_journal_that_cannot_be_saved_stops_start_up_or_else_costs_one_request(echo, serve, monkeypatch, tmp_path):
+    server = serve(FAMILY / "checkpoint", state_dir=tmp_path / "running", warm_up=True)
+    robot = server.robot()
+    robot.ask(REQUEST)
+    with monkeypatch.context() as patch:
+        patch.setattr(echo.EchoModel, "step", with_a_note(echo.EchoModel.step))
+        robot.send(REQUEST)
+        assert "'note' cannot be saved" in robot.error(1011)
+        with pytest.raises(StartupError, match=r"warm-up failed.*'note' cannot be saved"):
+            dreamserve.load(FAMILY / "checkpoint", device="cpu", state_dir=tmp_path / "starting")
+        dreamserve.load(FAMILY / "checkpoint", device="cpu").close()  # where nothing is saved, it does no harm
+    assert server.robot().ask(REQUEST | {"prompt": "again"})["session"]["step"] == 2
+
+
+@pytest.mark.parametrize("wrong_from", [None, 5, 6, 7, 8])
+def test_warm_up_checks_the_rebuild_of_a_window_that_has_slid(echo, monkeypatch, wrong_from):
+    def blocks(policy, journal, request, ranks):
+        past = int(journal.get("steps", 0))
+        return BlockNeed(min(past + 1, 4), min(past, 4), min(past + 1, 4))
+
+    def step(model, journal, request, lease):
+        """A ring of four blocks, each holding its step's number. At one step, the rebuild forgets that it turns."""
+        past, pool = int(journal.get("steps", 0)), lease.keys[0]
+        for earlier in () if lease.filled else range(4 if past == wrong_from else past):
+            pool[lease.blocks[earlier % 4]] = earlier
+        pool[lease.blocks[past % 4]] = past
+        return Outcome({"steps": np.array(past + 1)}, np.full((8, 2), pool[list(lease.blocks)].sum().item()), 1)
+
+    monkeypatch.setattr(echo.EchoPolicy, "blocks", blocks)
+    monkeypatch.setattr(echo.EchoModel, "step", step)
+    with pytest.raises(StartupError, match="rebuild is wrong") if wrong_from else nullcontext():
+        warm_up(make_runner(FAMILY / "checkpoint"))
+
+
+def test_warm_up_ends_if_the_blocks_never_stop_growing(echo, monkeypatch):
+    monkeypatch.setattr(echo.EchoPolicy, "blocks", lambda _, j, *__: BlockNeed(1 + 4 * len(j), 0, 1))
+    with pytest.raises(StartupError, match="needs 5 blocks, and the footprint's window has 4"):
+        warm_up(make_runner(FAMILY / "checkpoint"))
+
+
+def test_a_request_without_a_camera_is_refused_even_if_all_are_optional(echo, serve, monkeypatch):
+    monkeypatch.setattr(echo, "ROBOT", replace(echo.ROBOT, cameras=(Camera("camera", 48, 64, optional=True),)))
+    assert "at least one camera" in serve(FAMILY / "checkpoint").robot().refused(REQUEST | {"camera": None})

@@ -98,7 +98,7 @@ def test_a_revision_that_fails_to_start_is_not_kept(hub, tmp_path, monkeypatch):
     push_other_weights(hub, tmp_path)
     monkeypatch.setattr(DreamZeroPolicy, "load", lambda *_: 1 / 0)
     with serving(NAME, revision="main", wait=False) as server:
-        server.service.backend.failed.result(PATIENCE)
+        server.engine.backend.failed.result(PATIENCE)
     assert open_with_downloads(make_config(NAME)).commit == hub.first
 
 
@@ -177,7 +177,7 @@ def test_the_disk_is_checked_and_the_weights_are_downloaded_before_any_are_place
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(sizes) - 1))  # each alone would fit
         with serving(NAME, wait=False) as server:
-            assert "HF_HOME" in server.service.backend.failed.result(PATIENCE)
+            assert "HF_HOME" in server.engine.backend.failed.result(PATIENCE)
     assert not at_load and not {*SHARDS} & {*hub.downloads}
     served()
     assert {*SHARDS} <= at_load[0]

@@ -1,4 +1,4 @@
-"""Times the model's steps, without the server."""
+"""Times the model's steps on the device alone, outside the sessions."""
 
 import hashlib
 import resource
@@ -12,35 +12,34 @@ import torch
 from dreamserve.bench.spread import spread
 from dreamserve.policy import Arrays
 from dreamserve.runner.runner import Runner
-from dreamserve.runner.sample_episode import WindowCall, walk_window
-from dreamserve.step import Reply
+from dreamserve.runner.sample_episode import SampleStep, walk_window
+from dreamserve.step import Journal, StepResult
 
 
-def run_window(runner: Runner, filled: bool = True) -> list[Reply]:
-    replies = []
+def run_window(runner: Runner, filled: bool = True) -> list[StepResult]:
+    results = []
 
-    def step(call: WindowCall) -> Arrays:
-        arrays, reply = runner.execute(call.journal, call.request, range(call.need.total), filled)
-        replies.append(reply)
-        return arrays
+    def run(step: SampleStep) -> Arrays:
+        results.append(runner.execute(Journal("", step.journal), step.request, range(step.need.total), filled))
+        return results[-1].journal.arrays
 
-    walk_window(runner.policy, None, runner.plan.placement.ranks, step)
-    return replies
+    walk_window(runner.policy, None, runner.plan.placement.ranks, run)
+    return results
 
 
 def time_windows(runner: Runner, windows: int, filled: bool = True) -> dict[str, Any]:
     runs = [run_window(runner, filled) for _ in range(windows)]
     calls = [
         {
-            "seconds": spread(reply.seconds for reply in replies),
-            "stages": {stage: median(reply.stages[stage] for reply in replies) for stage in replies[0].stages},
+            "seconds": spread(result.infer_ms / 1000 for result in results),
+            "stages": {stage: median(result.stages[stage] for result in results) for stage in results[0].stages},
         }
-        for replies in zip(*runs, strict=True)
+        for results in zip(*runs, strict=True)
     ]
     return {
-        "seconds_per_chunk": spread(mean(reply.seconds for reply in run) for run in runs),
+        "seconds_per_chunk": spread(mean(result.infer_ms / 1000 for result in run) for run in runs),
         "calls": calls,
-        "actions_sha256": hashlib.sha256(b"".join(reply.actions.tobytes() for reply in runs[0])).hexdigest(),
+        "actions_sha256": hashlib.sha256(b"".join(result.actions.tobytes() for result in runs[0])).hexdigest(),
     }
 
 

@@ -1,1 +1,1 @@
-"""Sessions, the queue, the KV pool and the device. Imports no web framework."""
+"""The Engine, which is the one way to run a step, and the queue and the worker behind it."""

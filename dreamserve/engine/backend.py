@@ -1,48 +1,21 @@
-"""What the sessions run their steps on: one worker, or a fleet."""
+"""What the engine runs its steps on: one worker, or a fleet."""
 
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
+from dreamserve.engine.scheduler import ScheduledStep, Scheduler
 from dreamserve.errors import Dropped, StepError
-from dreamserve.policy import Adapter, Request
-from dreamserve.runner.blocks import PoolState
-from dreamserve.step import Journal, Reply
-
-
-@dataclass(eq=False)
-class Job:
-    """Its future can be cancelled until the step starts, and not after."""
-
-    journal: Journal
-    request: Request
-    future: Future[tuple[Journal, Reply]] = field(default_factory=Future)
-    queued_at: float = field(default_factory=time.monotonic)
-    started_at: float = 0.0
-    deaths: int = 0  # of replicas, while they ran it
-
-    def start(self) -> bool:
-        self.started_at = time.monotonic()
-        return self.future.running() or self.future.set_running_or_notify_cancel()
-
-    def succeed(self, journal: Journal, reply: Reply) -> None:
-        with suppress(InvalidStateError):  # given up on already
-            self.future.set_result((journal, replace(reply, queue_seconds=self.started_at - self.queued_at)))
-
-    def fail(self, error: StepError | Dropped) -> None:
-        with suppress(InvalidStateError):
-            self.future.set_exception(error)
+from dreamserve.policy import Adapter, Policy, Request
+from dreamserve.runner.blocks import PoolState, block_need
+from dreamserve.step import Journal, StepResult
 
 
 @dataclass(frozen=True)
 class BackendStats:
-    """A snapshot, for status and metrics."""
-
     queued: int
     running: int
     block_bytes: int
@@ -55,27 +28,27 @@ class BackendStats:
 class Backend(ABC):
     """The queue, and the two ways in which a backend ends its loading. All methods are safe from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy, ranks: int) -> None:
         self.ready: Future[Mapping[Adapter, str]] = Future()  # the identities, once a step would be served
         self.failed: Future[str] = Future()  # the reason, once none ever will be
         self.draining = False
+        self._policy, self._ranks = policy, ranks
         self._changed = threading.Condition()
-        self._queue: list[Job] = []
-        self._running: list[Job] = []
+        self._scheduler = Scheduler()
         self._stopped = False
 
-    def run(self, journal: Journal, request: Request) -> Future[tuple[Journal, Reply]]:
-        job = Job(journal, request)
+    def run(self, journal: Journal, request: Request) -> Future[StepResult]:
+        step = ScheduledStep(journal, request, block_need(self._policy, journal.arrays, request, self._ranks))
         with self._changed:
             if self.failed.done():
-                job.fail(StepError(self.failed.result()))
+                step.fail(StepError(self.failed.result()))
             elif self.draining:
-                job.fail(Dropped())
+                step.fail(Dropped())
             else:
-                self._queue.append(job)
-                job.future.add_done_callback(lambda _: self._forget(job))
+                self._scheduler.enqueue(step)
+                step.future.add_done_callback(lambda _: self._forget(step))
                 self._changed.notify_all()
-        return job.future
+        return step.future
 
     def problem(self) -> str | None:
         """Why a step would not be served now."""
@@ -89,8 +62,8 @@ class Backend(ABC):
         """Drop the steps that are queued, and accept no more. Those that are running go on."""
         with self._changed:
             self.draining = True
-            for job in list(self._queue):
-                job.fail(Dropped())
+            for step in list(self._scheduler.waiting):
+                step.fail(Dropped())
 
     def fail(self, reason: str) -> None:
         """Give up for good, and tell all who wait."""
@@ -99,8 +72,8 @@ class Backend(ABC):
                 return
             self._stopped = True
             self.failed.set_result(reason)
-            for job in (*self._running, *self._queue):
-                job.fail(StepError(reason))
+            for step in (*self._scheduler.running, *self._scheduler.waiting):
+                step.fail(StepError(reason))
             self._changed.notify_all()
 
     def stop(self) -> None:
@@ -112,21 +85,16 @@ class Backend(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
+    def join(self) -> None:
+        """After `stop`, wait until the device is free and the threads have ended."""
+
+    @abstractmethod
     def release(self, episode: str) -> None:
         """The episode's blocks are no longer wanted."""
 
     @abstractmethod
     def stats(self) -> BackendStats: ...
 
-    def _take(self, job: Job) -> bool:
-        """Move a job from the queue to the running, unless it was cancelled. Call with the lock held."""
-        self._queue.remove(job)
-        if started := job.start():
-            self._running.append(job)
-        return started
-
-    def _forget(self, job: Job) -> None:
+    def _forget(self, step: ScheduledStep) -> None:
         with self._changed:
-            for jobs in (self._queue, self._running):
-                if job in jobs:
-                    jobs.remove(job)
+            self._scheduler.remove(step)

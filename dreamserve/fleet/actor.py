@@ -14,13 +14,12 @@ from dreamserve.config import Config
 from dreamserve.errors import DeviceLost
 from dreamserve.families import open_model
 from dreamserve.hub import Commits
-from dreamserve.policy import Adapter, Request
+from dreamserve.policy import Adapter, BlockNeed, Request
 from dreamserve.robot import Robot
 from dreamserve.runner.blocks import PoolState
-from dreamserve.runner.runner import Runner
-from dreamserve.runner.start import check_fit, load_runner
-from dreamserve.runner.warmup import WarmupTimings, warm_up
-from dreamserve.step import Journal, Reply
+from dreamserve.runner.runner import Runner, WarmupTimings
+from dreamserve.runner.start import check_fit, start_runner
+from dreamserve.step import Journal, StepResult
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,8 @@ class RunnerActor:
         config = self._config
         model = open_model(config, self._commits)
         check_fit(model.policy, config)
-        runner = load_runner(model, config)
-        timings, plan = warm_up(runner), runner.plan
-        self._runner, self._runtime = runner, runner.runtime
+        runner = start_runner(model, config)
+        self._runner, self._runtime, plan = runner, runner.runtime, runner.plan
         noise = "the CPU" if config.noise == "cpu" else plan.machine.name
         settings = {"release": version("dreamserve"), "source of noise (see --noise cpu)": noise}
         node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
@@ -81,7 +79,7 @@ class RunnerActor:
             runtime=runner.runtime,
             block_bytes=plan.block_bytes,
             plan=plan.describe(),
-            timings=timings,
+            timings=runner.timings,
             pool=runner.pool.state(),
         )
 
@@ -93,9 +91,11 @@ class RunnerActor:
             runner.pool.release(episode)
         return runner.pool.state()
 
-    def run(self, journal: Journal, request: Request, waiting: Sequence[str]) -> tuple[Journal, Reply, PoolState]:
+    def run(
+        self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str]
+    ) -> tuple[StepResult, PoolState]:
         runner = self._loaded()
-        return *runner.run(journal, request, waiting), runner.pool.state()
+        return runner.run(journal, request, need, waiting), runner.pool.state()
 
     def _loaded(self) -> Runner:
         if self._runner is None:

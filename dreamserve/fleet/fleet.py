@@ -11,7 +11,8 @@ from typing import Any
 import ray
 
 from dreamserve.config import Config
-from dreamserve.engine.backend import Backend, BackendStats, Job
+from dreamserve.engine.backend import Backend, BackendStats
+from dreamserve.engine.scheduler import ScheduledStep
 from dreamserve.errors import Dropped, StartupError, StepError, one_line
 from dreamserve.fleet.actor import ReplicaReport
 from dreamserve.fleet.remote import Remote, ReplicaDown
@@ -47,8 +48,8 @@ class _Replica:
 
 class Fleet(Backend):
     def __init__(self, config: Config, policy: Policy, actors: Sequence[Any]) -> None:
-        super().__init__()
-        self._policy, self._step_timeout = policy, config.step_timeout
+        super().__init__(policy, ranks=1)
+        self._step_timeout = config.step_timeout
         self._replicas = [_Replica(index, Remote(actor)) for index, actor in enumerate(actors)]
         self._first: ReplicaReport | None = None  # what every replica must agree with
         self._threads = [
@@ -69,6 +70,9 @@ class Fleet(Backend):
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         ray.shutdown()
+
+    def join(self) -> None:
+        """`stop` has waited already."""
 
     def problem(self) -> str | None:
         serving = any(replica.load for replica in self._replicas)
@@ -97,7 +101,8 @@ class Fleet(Backend):
             pools = [replica.pool for replica in self._replicas]
             evictions = sum(replica.past_evictions + replica.pool.evictions for replica in self._replicas)
             block_bytes, runtime = (self._first.block_bytes, self._first.runtime) if self._first else (0, None)
-            return BackendStats(len(self._queue), len(self._running), block_bytes, pools, evictions, runtime, replicas)
+            queued, running = len(self._scheduler.waiting), len(self._scheduler.running)
+            return BackendStats(queued, running, block_bytes, pools, evictions, runtime, replicas)
 
     def _release_on(self, replica: _Replica, episode: str) -> None:
         if replica.load and episode in replica.load.residents:
@@ -170,64 +175,63 @@ class Fleet(Backend):
             self.fail(f"replica {replica.index} cannot serve: {replica.reason}")
 
     def _serve_next(self, replica: _Replica, load: ReplicaLoad, timeout: float) -> None:
-        job, releases = self._next_job(replica, load)
+        step, releases = self._next_step(replica, load)
         remote = replica.remote
         try:
             # Before every step too, so that a request is not blamed for a replica that was dead already.
             replica.unanswered_since = time.monotonic()
             heartbeat = remote.send("release", releases)
-            if job and not remote.answers_within(heartbeat, _HEARTBEAT_SECONDS):
-                self._requeue(job, "it is late", blamed=False)
-                job, load.busy_since = None, None
+            if step and not remote.answers_within(heartbeat, _HEARTBEAT_SECONDS):
+                self._requeue(step, "it is late", blamed=False)
+                step, load.busy_since = None, None
             self._update(replica, load, remote.result(heartbeat, timeout))
             replica.unanswered_since = math.inf
-            if job:
+            if step:
                 with self._changed:
-                    waiting = [queued.journal.episode for queued in self._queue]
+                    waiting = self._scheduler.waiting_episodes()
                 replica.stepping = True
-                journal, reply, pool = remote.result(remote.send("run", job.journal, job.request, waiting), timeout)
-                load.step_seconds += 0.2 * (reply.seconds - load.step_seconds)
+                result, pool = remote.result(
+                    remote.send("run", step.journal, step.request, step.need, waiting), timeout
+                )
+                load.step_seconds += 0.2 * (result.infer_ms / 1000 - load.step_seconds)
                 self._update(replica, load, pool, finished=True)
-                job.succeed(journal, reply)
+                step.succeed(result)
         except StepError as error:
             self._update(replica, load, replica.pool, finished=True)  # the next heartbeat corrects the pool
-            if job:
-                job.fail(StepError(str(error)))
+            if step:
+                step.fail(StepError(str(error)))
         except ReplicaDown as down:
-            if job:
-                self._requeue(job, str(down), blamed=replica.stepping)
+            if step:
+                self._requeue(step, str(down), blamed=replica.stepping)
             raise
         finally:
             replica.stepping, replica.unanswered_since = False, math.inf
 
-    def _next_job(self, replica: _Replica, load: ReplicaLoad) -> tuple[Job | None, list[str]]:
-        """Returns without a job when there are blocks to release, or it is time for a heartbeat."""
+    def _next_step(self, replica: _Replica, load: ReplicaLoad) -> tuple[ScheduledStep | None, list[str]]:
+        """Returns without a step when there are blocks to release, or it is time for a heartbeat."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         with self._changed:
-            job = self._route(replica, load)
-            while not (job or replica.releases or self._stopped) and (left := deadline - time.monotonic()) > 0:
-                self._changed.wait(_ROUTING_SECONDS if self._queue else left)
-                job = self._route(replica, load)
+            step = self._route(replica, load)
+            while not (step or replica.releases or self._stopped) and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(_ROUTING_SECONDS if self._scheduler.waiting else left)
+                step = self._route(replica, load)
             releases, replica.releases = replica.releases, []
-            return job, releases
+            return step, releases
 
-    def _route(self, replica: _Replica, load: ReplicaLoad) -> Job | None:
+    def _route(self, replica: _Replica, load: ReplicaLoad) -> ScheduledStep | None:
         # No step is left for a replica that is late with its heartbeat, long before it counts as hung.
         late = time.monotonic() - _HEARTBEAT_SECONDS
         loads = [other.load for other in self._replicas if other.load and other.unanswered_since > late]
-        queue = (
-            Waiting(job.journal.episode, self._policy.blocks(job.journal.arrays, job.request, 1).reused)
-            for job in self._queue
-        )
+        queue = (Waiting(step.journal.episode, step.need.reused) for step in self._scheduler.waiting)
         place = choose(load, loads, queue, time.monotonic())
-        if place is None or not self._take(job := self._queue[place]):
+        if place is None or not self._scheduler.start(step := self._scheduler.waiting[place]):
             return None
         load.busy_since = time.monotonic()
         for other in self._replicas:
             if other is not replica:
-                self._release_on(other, job.journal.episode)
+                self._release_on(other, step.journal.episode)
         self._changed.notify_all()
-        return job
+        return step
 
     def _update(self, replica: _Replica, load: ReplicaLoad, pool: PoolState, finished: bool = False) -> None:
         with self._changed:
@@ -236,16 +240,15 @@ class Fleet(Backend):
             if finished:
                 load.busy_since, load.idle_since = None, time.monotonic()
 
-    def _requeue(self, job: Job, reason: str, blamed: bool) -> None:
+    def _requeue(self, step: ScheduledStep, reason: str, blamed: bool) -> None:
         with self._changed:
-            job.deaths += blamed
-            if job.deaths >= 2:
-                job.fail(
+            step.deaths += blamed
+            if step.deaths >= 2:
+                step.fail(
                     StepError(f"two replicas went down under this step, so it is not tried again; the last: {reason}")
                 )
             elif self.draining:
-                job.fail(Dropped())
-            elif job in self._running:
-                self._running.remove(job)
-                self._queue.insert(0, job)
+                step.fail(Dropped())
+            elif step in self._scheduler.running:
+                self._scheduler.enqueue(step)
                 self._changed.notify_all()

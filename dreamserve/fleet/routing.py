@@ -40,8 +40,8 @@ def choose(replica: ReplicaLoad, replicas: Sequence[ReplicaLoad], queue: Iterabl
         # A step that is overdue may be hung: expect it to take as long again.
         overdue = 0 if home.busy_since is None else max(now - home.busy_since - home.step_seconds, 0)
         rebuild = reused_blocks * replica.rebuild_seconds_per_block
-        # A replica that has just answered is about to get that robot'other next request. Taking another'other step then would
-        # push the robot away in turn, and each would rebuild the other'other blocks for ever. So it first waits a while.
+        # A replica that has just answered is about to get that robot's next request. Taking another's step then would
+        # push the robot away in turn, and each would rebuild the other's blocks for ever. So it first waits a while.
         settled = now - replica.idle_since >= replica.step_seconds / 2
         if free_in[home] + overdue > rebuild and settled:
             return place

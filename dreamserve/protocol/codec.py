@@ -7,7 +7,8 @@ both arrive as bytes, since clients use either for the other; only keys are deco
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgpack
@@ -18,6 +19,7 @@ from dreamserve.protocol import limits
 
 Encoding = Literal["openpi", "msgpack-numpy"]
 
+_PYTHON_OBJECT = 112  # the extension that stands, by its type's name, for what msgpack cannot hold
 _DTYPE = re.compile(rb"[<>|=]?[biufSU][1-9]\d{0,8}|[<>|=]?[SU]0|(u?int|float)(16|32|64)|u?int8|bool")
 
 
@@ -64,7 +66,9 @@ def unpack(frame: bytes) -> Any:
 
 
 def _children(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def _too_deep() -> Refusal:
@@ -140,7 +144,11 @@ def describe(value: Any) -> str:
         return str(value) if simple else f"a list of {len(value)}"
     if isinstance(value, dict):
         return "an array" if encoding_of(value) else "a map"
-    return "nil" if value is None else repr(value) if type(value) in (bool, int, float) else "a msgpack extension"
+    if isinstance(value, msgpack.ExtType) and value.code == _PYTHON_OBJECT:
+        return f"an object of the type {describe(value.data)}"
+    if value is None:
+        return "nil"
+    return repr(value) if type(value) in (bool, int, float) else "a msgpack extension"
 
 
 def pack(message: Any, encoding: Encoding = "openpi") -> bytes:
@@ -153,3 +161,21 @@ def pack(message: Any, encoding: Encoding = "openpi") -> bytes:
         return {b"nd": True, b"type": array.dtype.str, b"kind": b"", **content}
 
     return msgpack.packb(message, default=pack_array)
+
+
+def pack_python(request: Any) -> bytes:
+    """A map from a caller in this process, as the message that a client would send for it."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
+            with suppress(TypeError, RuntimeError):  # as for a tensor on a GPU
+                array = np.asarray(value)
+                return {"__ndarray__": True, "dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
+        return msgpack.ExtType(_PYTHON_OBJECT, type(value).__name__.encode())  # refused only if its key is read
+
+    try:
+        return msgpack.packb(request, default=convert)
+    except (ValueError, OverflowError) as error:
+        raise Refusal(f"the request cannot be read ({error}); expected a map of arrays and text", "encoding") from None

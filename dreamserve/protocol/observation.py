@@ -59,6 +59,8 @@ def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
             raise _missing(message, camera.key, f"a camera's frames of shape ({camera.height}, {camera.width}, 3)")
         elif stray := _first_present(message, *(key for key in robot.renumbering if key not in keys.values())):
             raise _missing(message, camera.key, f"it in place of {stray!r}, which belongs to another numbering")
+    if not keys:
+        raise _missing(message, first.key, "the frames of at least one camera")
     return keys
 
 

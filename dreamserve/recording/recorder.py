@@ -12,11 +12,10 @@ from typing import Any
 
 from dreamserve.errors import one_line
 from dreamserve.folder import Folder
-from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.recording.format import FORMAT, KIND, PATTERN
 from dreamserve.robot import Robot
-from dreamserve.step import SavedSession
+from dreamserve.step import StepRequest, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +35,35 @@ class Recorder:
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, record: SavedSession, request: bytes, adapter: Adapter, robot: Robot) -> None:
+    def add(self, request: StepRequest, result: StepResult, robot: Robot) -> None:
         """Never waits."""
         with self._lock:
-            if self._queued_bytes + len(request) > QUEUE_BYTES:
+            if self._queued_bytes + len(request.message) > QUEUE_BYTES:
                 self._dropped += 1
                 return
-            self._queued_bytes += len(request)
+            self._queued_bytes += len(request.message)
         header = {
             "kind": KIND,
             "format": FORMAT,
-            "episode": record.journal.episode,
-            "session_id": record.session_id,
+            "episode": result.journal.episode,
+            "session_id": result.session_id,
             "model": self._model_name,
-            "adapter": adapter,
-            "identity": record.journal.identity,
+            "adapter": request.model_request.adapter,
+            "identity": result.journal.identity,
             "robot": robot.describe(),
         }
-        step = {"step": record.journal.step, "time": time.time(), "request": request, "cameras": record.cameras}
-        self._queue.put((header, step | vars(record.answer)))
+        step = {
+            "step": result.journal.step,
+            "time": time.time(),
+            "request": request.message,
+            "cameras": request.cameras,
+            "actions": result.actions,
+            "infer_ms": result.infer_ms,
+            "context_frames": result.context_frames,
+            "history": result.history,
+            "video": result.video,
+        }
+        self._queue.put((header, step))
 
     def status(self) -> dict[str, Any]:
         return {

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dreamserve.errors import one_line
 from dreamserve.policy import Arrays, Placement, Policy
 from dreamserve.runner.kv_cache import KVCache
-from dreamserve.runner.sample_episode import WindowCall, walk_window
+from dreamserve.runner.sample_episode import SampleStep, walk_window
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ def count_window(policy: Policy, placement: Placement, rebuild: bool = False, vi
         model = policy.load(placement)
         kv_cache = KVCache(footprint, placement, footprint.window_blocks)
 
-        def step(call: WindowCall) -> Arrays:
+        def step(call: SampleStep) -> Arrays:
             dry_run.tally = Tally()
             tallies.append(dry_run.tally)
             lease = kv_cache.lease(range(call.need.total), not rebuild, dry_run.stage)

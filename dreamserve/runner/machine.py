@@ -1,5 +1,6 @@
 """The devices at hand, and the memory that they can spare."""
 
+import gc
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,3 +89,11 @@ def use_device(device: torch.device) -> None:
         torch.backends.cudnn.allow_tf32 = False  # float32 is chosen for parity, so it must be float32
         # Not `use_deterministic_algorithms`, which would turn off cuDNN's attention.
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+
+def free_device_memory(device: torch.device) -> None:
+    """Once the last reference to a runner has gone."""
+    gc.collect()  # a compiled block refers to itself
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # the device is lost
+            torch.cuda.empty_cache()

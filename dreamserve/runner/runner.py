@@ -3,28 +3,43 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
-from dreamserve.policy import Arrays, Policy, Request
+from dreamserve.policy import BlockNeed, Policy, Request
 from dreamserve.runner.blocks import BlockPool
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.machine import use_device
 from dreamserve.runner.plan import Plan
 from dreamserve.runner.second_rank import SecondRank
 from dreamserve.runner.stopwatch import Stopwatch
-from dreamserve.step import Journal, Reply
+from dreamserve.step import Journal, StepResult
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WarmupTimings:
+    step_seconds: float = 0  # a window's longest call, with its rebuild
+    rebuild_seconds_per_block: float = 0
+    load_seconds: float = 0
+    warm_up_seconds: float = 0
+    offloaded: bool = False  # part of the model runs on the host, which can take minutes over a new input
+
+    def timeout(self, chosen: float | None) -> float:
+        """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video."""
+        return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
 
 
 class Runner:
     def __init__(self, policy: Policy, plan: Plan, second_rank: SecondRank | None = None) -> None:
         self.policy, self.plan, self.second_rank = policy, plan, second_rank
         self.pool = BlockPool(plan.pool_blocks)
+        self.timings = WarmupTimings()  # until warm-up has measured them
         self._compiled = plan.placement.compile
         use_device(device := plan.placement.device)
         self.reserved_by_others = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
@@ -46,14 +61,13 @@ class Runner:
         planned = {"device": self.plan.machine.name, "dtype": self.plan.precision}
         return planned | {"compile": self._compiled, **self.model.kernel_choices}
 
-    def run(self, journal: Journal, request: Request, waiting: Sequence[str] = ()) -> tuple[Journal, Reply]:
+    def run(self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str] = ()) -> StepResult:
         """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
         if journal.identity != self.model.identities[request.adapter]:
             raise StepError("the session's journal was written by other weights")
-        need = self.policy.blocks(journal.arrays, request, self.plan.placement.ranks)
         blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting)
         try:
-            arrays, reply = self.execute(journal.arrays, request, blocks, filled)
+            result = self.execute(journal, request, blocks, filled)
         except StepError as error:
             failure = str(error)
         except Exception as error:
@@ -62,35 +76,36 @@ class Runner:
             if self.second_rank:  # the two ranks are now out of step
                 raise DeviceLost(self.second_rank.problem() or failure) from None
         else:
-            advanced = journal.followed_by(arrays)
-            self.pool.settle(journal.episode, advanced.tag, need.kept)
-            return advanced, reply
+            self.pool.settle(journal.episode, result.journal.tag, need.kept)
+            return result
         # Outside the handler, where the traceback no longer holds the step's tensors.
         self.probe()
         self.pool.settle(journal.episode, journal.tag, keep=0)
         raise StepError(failure)
 
-    def execute(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool) -> tuple[Arrays, Reply]:
+    def execute(self, journal: Journal, request: Request, blocks: Sequence[int], filled: bool) -> StepResult:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
         if self.second_rank:
-            self.second_rank.step(arrays, request, blocks, filled)
+            self.second_rank.step(journal.arrays, request, blocks, filled)
         stopwatch = Stopwatch(self.plan.placement.device)
         try:
             with torch.inference_mode():
-                outcome = self.model.step(arrays, request, self.kv_cache.lease(blocks, filled, stopwatch.stage))
+                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage)
+                outcome = self.model.step(journal.arrays, request, lease)
         except CompileError:
             self._compiled = False
             raise
         stages = stopwatch.read()
-        seconds = time.perf_counter() - start
+        infer_ms = 1000 * (time.perf_counter() - start)
 
         robot, actions = self.policy.robots[request.adapter], np.asarray(outcome.actions, np.float32)
         if actions.shape != (expected := (robot.horizon, len(robot.action_columns))):
             raise StepError(f"the model's actions have shape {actions.shape}, not {expected}; none were sent")
         if not np.isfinite(actions).all():
             raise StepError("the model's actions are not finite; none were sent")
-        return outcome.journal, Reply(actions, outcome.context_frames, not filled, seconds, stages, outcome.video)
+        history, advanced = "kept" if filled else "rebuilt", journal.followed_by(outcome.journal)
+        return StepResult(advanced, actions, int(outcome.context_frames), history, infer_ms, stages, outcome.video)
 
     def probe(self) -> None:
         """Wait until the device has finished its work, and raise DeviceLost unless it can do more."""
@@ -100,5 +115,6 @@ class Runner:
             raise DeviceLost(f"the device is lost: {one_line(error)}") from None
 
     def close(self) -> None:
+        """Safe from any thread, and more than once."""
         if self.second_rank:
             self.second_rank.stop()

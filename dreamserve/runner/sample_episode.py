@@ -1,4 +1,4 @@
-"""Made-up requests that take a session through one window, for warm-up, dry runs and benchmarks."""
+"""Made-up requests that take a session through its window, for warm-up, dry runs and benchmarks."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,24 +6,26 @@ from typing import NamedTuple
 from dreamserve.policy import Adapter, Arrays, BlockNeed, Policy, Request
 from dreamserve.recipe import defaults
 from dreamserve.robot import sample_observation
+from dreamserve.runner.blocks import block_need
 
 
-class WindowCall(NamedTuple):
+class SampleStep(NamedTuple):
     journal: Arrays
     request: Request
     need: BlockNeed
 
 
-def walk_window(policy: Policy, adapter: Adapter, ranks: int, step: Callable[[WindowCall], Arrays]) -> list[WindowCall]:
-    """Call `step` until the session's blocks have stopped growing. Returns the calls, in order."""
-    calls: list[WindowCall] = []
+def walk_window(policy: Policy, adapter: Adapter, ranks: int, run: Callable[[SampleStep], Arrays]) -> list[SampleStep]:
+    """Run steps until the window ends, or, if it slides, until it holds nothing of the steps that filled it."""
+    steps: list[SampleStep] = []
     journal: Arrays = {}
-    while not calls or calls[-1].need.kept:
-        observation = sample_observation(policy.robots[adapter], seed=len(calls))
+    filled_after = most_blocks = 0
+    while not steps or (steps[-1].need.kept and len(steps) <= 2 * filled_after):
+        observation = sample_observation(policy.robots[adapter], seed=len(steps))
         request = Request(policy.prepare(observation, adapter), defaults(policy.recipe), adapter)
-        call = WindowCall(journal, request, policy.blocks(journal, request, ranks))
-        journal = step(call)
-        calls.append(call)
-        if len(calls) > 1 and call.need.total <= calls[-2].need.total:  # a sliding window, now run once while full
-            break
-    return calls
+        step = SampleStep(journal, request, block_need(policy, journal, request, ranks))
+        journal = run(step)
+        steps.append(step)
+        if step.need.total > most_blocks:
+            filled_after, most_blocks = len(steps), step.need.total
+    return steps

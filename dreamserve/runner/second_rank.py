@@ -61,7 +61,7 @@ class SecondRank:
 
     def restarted_eagerly(self, plan: Plan) -> "SecondRank":
         self.stop()
-        dist.destroy_process_group()
+        leave_group()
         second_rank = SecondRank(self._config, self._commits)
         second_rank.load(replace(plan, placement=replace(plan.placement, compile=False)))
         second_rank.identities()
@@ -95,6 +95,12 @@ def _join_group(device: torch.device, folder: str, rank: int) -> None:
     flows = torch.zeros(3, _FLOW_ELEMENTS, device=device)
     dist.all_gather(list(flows[1:]), flows[0])
     flows[1, 0].item()
+
+
+def leave_group() -> None:
+    """From the runner's thread, once it is in no collective."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> None:

@@ -1,6 +1,8 @@
-"""From an opened model to a runner."""
+"""From an opened model to a runner that can serve: download, plan, load and warm up."""
 
 import logging
+import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from dreamserve.config import Config
@@ -10,6 +12,7 @@ from dreamserve.runner.machine import inspect_machine
 from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.second_rank import SecondRank
+from dreamserve.runner.warmup import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +24,20 @@ def check_fit(policy: Policy, config: Config) -> None:
         log.warning("this machine has no GPU, so %s will run on the CPU", config.model_name)
 
 
+def start_runner(model: OpenedModel, config: Config, on_loaded: Callable[[Runner], None] | None = None) -> Runner:
+    model.downloads.fetch()
+    start = time.perf_counter()
+    runner = load_runner(model, config)
+    loaded = time.perf_counter()
+    if on_loaded:
+        on_loaded(runner)
+    timings = warm_up(runner, durable=config.state_dir is not None)
+    runner.timings = replace(timings, load_seconds=loaded - start, warm_up_seconds=time.perf_counter() - loaded)
+    return runner
+
+
 def load_runner(model: OpenedModel, config: Config) -> Runner:
     """The pool is sized last, from the memory that is free after the download and after NCCL has started."""
-    model.downloads.fetch()
     second_rank = SecondRank(config, model.downloads.commits) if len(config.device) == 2 else None
     try:
         machine = inspect_machine(config.device, rank=0)

@@ -1,7 +1,8 @@
 """Warm-up: compiles what will run, and is the self-test on the user's own hardware."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,43 +10,33 @@ import torch
 from dreamserve.errors import CompileError, StartupError, StepError
 from dreamserve.policy import Adapter, Arrays
 from dreamserve.runner.plan import Plan
-from dreamserve.runner.runner import Runner
-from dreamserve.runner.sample_episode import WindowCall, walk_window
-from dreamserve.step import Reply
+from dreamserve.runner.runner import Runner, WarmupTimings
+from dreamserve.runner.sample_episode import SampleStep, walk_window
+from dreamserve.step import Journal, StepResult, storable
 from dreamserve.units import format_bytes
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class WarmupTimings:
-    step_seconds: float  # a window's longest call, with its rebuild
-    rebuild_seconds_per_block: float
-    offloaded: bool  # part of the model runs on the host, which can take minutes over a new input
-
-    def timeout(self, chosen: float | None) -> float:
-        """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video."""
-        return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
-
-
-def warm_up(runner: Runner) -> WarmupTimings:
+def warm_up(runner: Runner, durable: bool = False) -> WarmupTimings:
+    """`durable`: journals will be saved."""
     log.info("warming up%s", ", which compiles the model the first time" if runner.plan.placement.compile else "")
     try:
-        return _self_test(runner)
+        return _self_test(runner, durable)
     except CompileError as error:
         log.warning("compilation failed (%s); serving in eager mode, which is slower", error)
     if runner.second_rank:
         runner.second_rank = runner.second_rank.restarted_eagerly(runner.plan)
-    return _self_test(runner)
+    return _self_test(runner, durable)
 
 
-def _self_test(runner: Runner) -> WarmupTimings:
+def _self_test(runner: Runner, durable: bool) -> WarmupTimings:
     on_gpu = runner.plan.placement.device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        all_timings = [_run_window(runner, adapter, on_gpu) for adapter in runner.policy.robots]
+        all_timings = [_run_window(runner, adapter, durable, on_gpu) for adapter in runner.policy.robots]
     except StepError as error:
         raise StartupError(f"the warm-up failed: {error}") from error
     if on_gpu:
@@ -53,36 +44,43 @@ def _self_test(runner: Runner) -> WarmupTimings:
     return max(all_timings, key=lambda timings: timings.step_seconds)
 
 
-def _run_window(runner: Runner, adapter: Adapter, with_video: bool) -> WarmupTimings:
-    # The highest ids, where an index that overflows would show.
-    blocks = range(runner.pool.total - runner.plan.footprint.window_blocks, runner.pool.total)
-    replies: list[Reply] = []
+def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: bool) -> WarmupTimings:
+    policy, placement, window = runner.policy, runner.plan.placement, runner.plan.footprint.window_blocks
+    blocks = range(runner.pool.total - window, runner.pool.total)  # the highest ids, where an overflow would show
+    kept: list[StepResult] = []
 
-    def step(call: WindowCall, filled: bool = True) -> Arrays:
-        arrays, reply = runner.execute(call.journal, call.request, blocks[: call.need.total], filled)
-        replies.append(reply)
-        return arrays
+    def run(step: SampleStep, filled: bool = True, **changes: Any) -> StepResult:
+        if step.need.total > window:
+            raise StepError(f"a step needs {step.need.total} blocks, and the footprint's window has {window}")
+        if not filled:
+            with torch.inference_mode():  # so that a rebuild which reads what it has not written cannot pass
+                runner.kv_cache.fill(blocks, float("nan"))
+        request = replace(step.request, **changes)
+        return runner.execute(Journal("", step.journal), request, blocks[: step.need.total], filled)
 
-    last = walk_window(runner.policy, adapter, runner.plan.placement.ranks, step)[-1]
-    kept = replies[-1]
-    for sampling in runner.policy.warm_up_sampling if runner.plan.placement.compile else ():
-        step(last._replace(request=replace(last.request, sampling={**last.request.sampling, **sampling})))
-    with torch.inference_mode():
-        runner.kv_cache.fill(blocks, float("nan"))  # a rebuild that reads what it has not written cannot pass
-    if with_video and "return_video" in runner.policy.supports:  # the decoder counts towards the peak
-        last = last._replace(request=replace(last.request, return_video=True))
-    step(last, filled=False)
+    def advance(step: SampleStep) -> Arrays:
+        kept.append(run(step))
+        if durable:
+            storable(kept[-1].journal.arrays)
+        return kept[-1].journal.arrays
 
-    rebuilt = replies[-1]
-    if not np.array_equal(kept.actions, rebuilt.actions):
-        difference = np.abs(kept.actions - rebuilt.actions).max()
-        raise StartupError(
-            f"the warm-up failed: a rebuilt session's actions differ from a kept one's by {difference:.2g}, so a "
-            "kernel on this device is not deterministic; try --compile false"
-        )
-    return WarmupTimings(
-        rebuilt.seconds, rebuilt.stages.get("rebuild", 0) / max(last.need.reused, 1), runner.plan.placement.offload
-    )
+    steps = walk_window(policy, adapter, placement.ranks, advance)
+    for sampling in policy.warm_up_sampling if placement.compile else ():
+        run(steps[-1], sampling={**steps[-1].request.sampling, **sampling})
+
+    # Every step from the one that fills the window: that is the last, unless the window slides.
+    full = max(range(len(steps)), key=lambda index: steps[index].need.total)
+    for step, expected in zip(steps[full:], kept[full:], strict=True):
+        # The video's decoder counts towards the peak.
+        rebuilt = run(step, filled=False, return_video=with_video and "return_video" in policy.supports)
+        if not np.array_equal(expected.actions, rebuilt.actions):
+            raise StartupError(
+                f"the warm-up failed: a rebuilt session's actions differ from a kept one's by "
+                f"{np.abs(expected.actions - rebuilt.actions).max():.2g}, so the model's rebuild is wrong, or a kernel "
+                "on this device is not deterministic; try --compile false"
+            )
+    per_block = rebuilt.stages.get("rebuild", 0) / max(step.need.reused, 1)
+    return WarmupTimings(rebuilt.infer_ms / 1000, per_block, offloaded=placement.offload)
 
 
 def check_peak_memory(plan: Plan, reserved_bytes: int) -> None:

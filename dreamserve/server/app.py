@@ -23,8 +23,9 @@ register_url_convertor("any_text", _AnyText())
 def create_app(service: Service) -> FastAPI:
     # Without redirects, since DELETE /v1/sessions/ with an empty id must not become another request.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Access, api_key=service.config.api_key)
-    prefers_array = service.config.reply == "array"
+    engine, sessions = service.engine, service.engine.sessions
+    app.add_middleware(Access, api_key=engine.config.api_key)
+    prefers_array = engine.config.reply == "array"
 
     @app.websocket("/")
     async def robot(socket: WebSocket) -> None:
@@ -47,7 +48,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/healthz")
     @app.get("/health")
     async def health() -> Response:
-        problem = service.backend.problem()
+        problem = engine.backend.problem()
         return PlainTextResponse(f"{problem or 'OK'}\n", 503 if problem else 200)
 
     @app.get("/v1/status")
@@ -60,16 +61,16 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/sessions")
     async def list_sessions() -> Response:
-        sessions = service.sessions.table.sessions
-        return JSONResponse({"sessions": [service.describe_session(*item) for item in reversed(sessions.items())]})
+        newest_first = reversed(sessions.table.sessions.items())
+        return JSONResponse({"sessions": [service.describe_session(*item) for item in newest_first]})
 
     @app.delete("/v1/sessions")
     async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:
-        return JSONResponse({"ended": await service.sessions.end_idle(idle_seconds)})
+        return JSONResponse({"ended": await sessions.end_idle(idle_seconds)})
 
     @app.delete("/v1/sessions/{session_id:any_text}")
     async def end_session(session_id: str) -> Response:
-        if not await service.sessions.end(session_id):
+        if not await sessions.end(session_id):
             raise HTTPException(404, "there is no session with that id")
         return JSONResponse({"ended": [session_id]})
 

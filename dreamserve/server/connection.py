@@ -1,7 +1,6 @@
 """One robot's socket: the handshake, then one reply for each request."""
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import Mapping
@@ -12,14 +11,13 @@ from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
-from dreamserve.policy import Adapter, Policy, Request
+from dreamserve.policy import Adapter
+from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.reply import RESET_DONE, handshake, pack_reply
-from dreamserve.protocol.request import Infer, Reset, read_request, unknown_adapter
+from dreamserve.protocol.step_request import unknown_adapter
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER
-from dreamserve.sessions.sessions import Call
-from dreamserve.sessions.table import Preview, SessionOwner
+from dreamserve.sessions.owner import SessionOwner
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +26,8 @@ _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
 
 
 async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
-    if adapter is not None and adapter not in service.policy.robots:
-        await _deny(socket, 404, str(unknown_adapter(adapter, service.policy)))
+    if adapter is not None and adapter not in service.engine.policy.robots:
+        await _deny(socket, 404, str(unknown_adapter(adapter, service.engine.policy)))
     elif service.connections >= MAX_CONNECTIONS:
         await _deny(socket, 503, f"the server has {MAX_CONNECTIONS} connections, which is its bound")
     else:
@@ -48,17 +46,17 @@ async def _deny(socket: WebSocket, status: int, reason: str) -> None:
 class Connection:
     def __init__(self, socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
         self._socket, self._service, self._adapter, self._prefers_array = socket, service, adapter, prefers_array
-        self._client = SessionOwner(socket.scope["extensions"][PEER]["protocol"].is_alive)
+        self._owner = SessionOwner(socket.scope["extensions"][PEER]["protocol"].is_alive)
         self._next_message: asyncio.Task[Mapping[str, Any]] | None = None
 
     async def serve(self) -> None:
         with suppress(WebSocketDisconnect):
             try:
                 await self._socket.accept()
-                await self._socket.send_bytes(pack(handshake(self._service.policy.robots[self._adapter])))
+                await self._socket.send_bytes(pack(openpi.handshake(self._service.engine.policy.robots[self._adapter])))
                 code, reason = await self._converse()
             finally:
-                self._service.sessions.disconnect(self._client)
+                self._service.engine.disconnect(self._owner)
                 if self._next_message:
                     self._next_message.cancel()
             with suppress(RuntimeError):  # the peer has closed first
@@ -105,67 +103,22 @@ class Connection:
     async def _receive(self) -> Mapping[str, Any]:
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
-            self._service.sessions.disconnect(self._client)
+            self._service.engine.disconnect(self._owner)
         return message
 
     async def _answer(self, frame: bytes) -> bytes | str:
-        service, arrived = self._service, time.perf_counter()
-        # In threads, so that one robot's large pictures hold up no other socket.
-        digest, read = await asyncio.gather(
-            asyncio.to_thread(hashlib.sha256, frame), asyncio.to_thread(_read, frame, service.policy, self._adapter)
-        )
-        if isinstance(read, Reset):
-            await service.sessions.reset(self._client, read.session_ids)
-            return RESET_DONE
+        service, engine, arrived = self._service, self._service.engine, time.perf_counter()
+        # In a thread, so that one robot's large pictures hold up no other socket.
+        request, form = await asyncio.to_thread(openpi.read_request, frame, engine.policy, self._adapter)
+        if isinstance(request, openpi.Reset):
+            await engine.reset(self._owner, request.session_ids)
+            return openpi.RESET_DONE
 
-        asked, request, preview = read
-        robot = service.policy.robots[asked.adapter]
-        call = Call(
-            asked.session_id,
-            request,
-            digest.hexdigest(),
-            asked.cameras,
-            asked.conversions,
-            preview,
-            robot.chunk_seconds,
-        )
         self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
         await asyncio.sleep(0)  # a close that has come already is seen now, before this request can claim its session
-        await self._wait_until_loaded(self._next_message)
-        served = await service.sessions.step(self._client, call)
-        record, answer = served.record, served.record.answer
-        if served.reply:
-            service.observe(served.reply, answer.history, time.perf_counter() - arrived)
-            if service.recorder:
-                service.recorder.add(record, frame, asked.adapter, robot)
-        session = {
-            "id": record.session_id,
-            "step": record.journal.step,
-            "context_frames": answer.context_frames,
-            "history": answer.history,
-        }
-        timing = {"infer_ms": answer.infer_ms}
-        return pack_reply(
-            asked, self._prefers_array, answer.actions, answer.video, server_timing=timing, session=session
-        )
-
-    async def _wait_until_loaded(self, next_message: asyncio.Task[Any]) -> None:
-        backend, ended = self._service.backend, self._service.loading_ended
-        if not ended.is_set():
-            waiting = asyncio.create_task(ended.wait())
-            await asyncio.wait([waiting, next_message], return_when=asyncio.FIRST_COMPLETED)
-            if not self._client.open:
-                waiting.cancel()
-                raise Dropped
-            await waiting
-        if not backend.ready.done():
-            raise StepError(backend.failed.result()) if backend.failed.done() else Dropped
-
-
-def _read(frame: bytes, policy: Policy, path_adapter: Adapter) -> Reset | tuple[Infer, Request, Preview]:
-    asked = read_request(frame, policy, path_adapter)
-    if isinstance(asked, Reset):
-        return asked
-    observation, adapter = asked.observation, asked.adapter
-    request = Request(policy.prepare(observation, adapter), asked.sampling, adapter, asked.return_video)
-    return asked, request, Preview(observation.prompt, observation.state, adapter, policy.picture(request))
+        request = service.previews.with_wanted_video(request.session_id or self._owner.own_id, request)
+        result = await engine.step(self._owner, request)
+        await service.previews.note(request, result)
+        if not result.retried:
+            service.observe(result, time.perf_counter() - arrived)
+        return openpi.pack_reply(result, form, self._prefers_array)

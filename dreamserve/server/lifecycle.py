@@ -5,11 +5,13 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
+from dreamserve.engine.engine import Engine
 from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.app import create_app
 from dreamserve.server.listener import start_listening
@@ -18,13 +20,13 @@ from dreamserve.server.transport import Peer
 
 log = logging.getLogger(__name__)
 
-_LINGER_SECONDS = 2.0  # after a failure, so that a probe can read the reason
+LINGER_SECONDS = 2.0  # after a failure, so that a probe can read the reason
 _POLL_SECONDS = 0.02
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket) -> None:
-        config = service.config
+    def __init__(self, engine: Engine, listener: socket.socket) -> None:
+        config, service = engine.config, Service(engine)
         super().__init__(
             uvicorn.Config(
                 create_app(service),
@@ -43,21 +45,18 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=3,
             )
         )
-        self.service, self._listener = service, listener
+        self.engine, self.service, self._listener = engine, service, listener
         self._announced = False
+        self._failed_at: float | None = None
         host, port = listener.getsockname()[:2]
         self.url = f"{'wss' if config.tls_cert else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
         start_listening(listener)
 
     def serve_until_stopped(self) -> str | None:
-        """Returns the reason if the backend failed, and None after a signal."""
-        backend = self.service.backend
+        """Returns the reason if the backend failed, and None after a signal. The engine is the caller's."""
+        backend = self.engine.backend
         log.info("listening on %s; requests wait until the model is ready", self.url)
-        backend.start()
-        try:
-            asyncio.run(self.serve([self._listener]))
-        finally:
-            self.service.close()
+        asyncio.run(self.serve([self._listener]))
         return backend.failed.result() if backend.failed.done() else None
 
     @contextmanager
@@ -76,27 +75,24 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        backend = self.service.backend
+        backend = self.engine.backend
         self._watch_the_disk()
-        if backend.ready.done() or backend.failed.done():
-            self.service.loading_ended.set()
         if not self._announced and backend.problem() is None:
             self._announced = True
             log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.stats().runtime or {}).items()))
             log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
         if backend.failed.done():
-            await asyncio.sleep(_LINGER_SECONDS if backend.ready.done() else 0)
-            return True
+            self._failed_at = self._failed_at or time.monotonic()
+            if not backend.ready.done() or time.monotonic() - self._failed_at >= LINGER_SECONDS:
+                return True
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop accepting, answer the steps that are running, and only then let uvicorn close the sockets with 1012."""
-        service = self.service
-        service.backend.drain()
-        service.loading_ended.set()
+        self.engine.drain()
         for server in self.servers:
             server.close()
-        while service.answering and not self.force_exit and not service.backend.failed.done():
+        while self.service.answering and not self.force_exit and not self.engine.backend.failed.done():
             await asyncio.sleep(_POLL_SECONDS)
             self._watch_the_disk()
         await asyncio.sleep(_POLL_SECONDS)  # for the errors of a failure to leave
@@ -104,5 +100,5 @@ class Server(uvicorn.Server):
 
     def _watch_the_disk(self) -> None:
         """A disk that refuses costs only durability, but one that hangs holds up every named session."""
-        if self.service.store and self.service.store.is_hung():
-            self.service.backend.fail(f"the disk of {self.service.config.state_dir} has stopped answering")
+        if self.engine.store and self.engine.store.is_hung():
+            self.engine.backend.fail(f"the disk of {self.engine.config.state_dir} has stopped answering")

@@ -8,7 +8,8 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, JSONResponse, Response
 from PIL import Image
 
-from dreamserve.policy import Picture
+from dreamserve.policy import Picture, Policy
+from dreamserve.server.previews import Preview
 from dreamserve.server.service import Service
 from dreamserve.sessions.table import Session
 
@@ -21,12 +22,7 @@ _PAGE_HEADERS = {
 
 def page_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/ui")
-    table = service.sessions.table
-
-    def find(key: str) -> Session:
-        if key not in table.sessions:
-            raise HTTPException(404, "the session has ended")
-        return table.sessions[key]
+    engine, previews, table = service.engine, service.previews, service.engine.sessions.table
 
     @router.get("")
     @router.get("/")
@@ -36,7 +32,7 @@ def page_routes(service: Service) -> APIRouter:
     @router.get("/locked.js")
     async def locked() -> Response:
         """Lets the page ask for the key before it makes a request that would fail."""
-        flag = "true" if service.config.api_key else "false"
+        flag = "true" if engine.config.api_key else "false"
         return Response(f"export const locked = {flag};\n", media_type="text/javascript", headers=_PAGE_HEADERS)
 
     @router.get("/{name}")
@@ -47,16 +43,17 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.get("/data/overview")
     async def overview(selected: str = "") -> Response:
-        keys = {session.record.journal.episode: key for key, session in table.sessions.items()}
+        keys = {session.journal.episode: key for key, session in table.sessions.items()}
         pools = [
             {
                 "total": pool.total,
                 "held": [{"key": keys.get(episode), "blocks": ids} for episode, ids in pool.held.items()],
             }
-            for pool in service.backend.stats().pools
+            for pool in engine.backend.stats().pools
         ]
         sessions = [service.describe_session(key, session) | {"key": key} for key, session in table.sessions.items()]
-        detail = _detail(service, selected, table.sessions[selected]) if selected in table.sessions else None
+        preview = previews.get(selected)
+        detail = _detail(engine.policy, selected, table.sessions[selected], preview) if preview else None
         steps = list(service.recent_steps)
         return JSONResponse(
             {"status": service.status(), "pools": pools, "sessions": sessions, "steps": steps, "selected": detail}
@@ -64,29 +61,29 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.get("/data/sessions/{key}/canvas")
     async def canvas(key: str) -> Response:
-        session = table.sessions.get(key)
-        if session is None or session.preview.picture is None:
+        preview = previews.get(key)
+        if preview is None or preview.picture is None:
             return Response(status_code=204)
-        return Response(await asyncio.to_thread(_png, session.preview.picture), media_type="image/png")
+        return Response(await asyncio.to_thread(_png, preview.picture), media_type="image/png")
 
     @router.get("/data/sessions/{key}/video")
     async def video(key: str) -> Response:
-        session = table.sessions.get(key)
-        return (
-            Response(session.video[1], media_type="video/mp4")
-            if session and session.video
-            else Response(status_code=204)
-        )
+        preview = previews.get(key)
+        if preview is None or preview.video is None:
+            return Response(status_code=204)
+        return Response(preview.video[1], media_type="video/mp4")
 
     @router.post("/data/sessions/{key}/video", status_code=204)
     async def ask_for_video(key: str) -> None:
-        find(key).video_wanted = "return_video" in service.policy.supports
+        if (preview := previews.get(key)) is None:
+            raise HTTPException(404, "the session has ended")
+        preview.video_wanted = "return_video" in engine.policy.supports
 
     return router
 
 
-def _detail(service: Service, key: str, session: Session) -> dict[str, object]:
-    preview, robot = session.preview, service.policy.robots[session.preview.adapter]
+def _detail(policy: Policy, key: str, session: Session, preview: Preview) -> dict[str, object]:
+    robot = policy.robots[session.adapter]
     pose: list[float | None] = []
     for field in robot.actions:
         pose += preview.state[field.state_key].tolist() if field.state_key else [None] * field.width
@@ -96,16 +93,16 @@ def _detail(service: Service, key: str, session: Session) -> dict[str, object]:
         picture = {"width": width, "height": height, "views": [vars(view) for view in preview.picture.views]}
     return {
         "key": key,
-        "step": session.record.journal.step,
-        "version": session.record.journal.tag,
+        "step": preview.step,
+        "version": preview.version,
         "picture": picture,
         "columns": robot.action_columns,
         "pose": pose,
-        "actions": session.record.answer.actions.tolist(),
+        "actions": preview.actions.tolist(),
         "chunk_seconds": robot.chunk_seconds,
-        "predicts_video": "return_video" in service.policy.supports,
-        "video_wanted": session.video_wanted,
-        "video_step": session.video[0] if session.video else None,
+        "predicts_video": "return_video" in policy.supports,
+        "video_wanted": preview.video_wanted,
+        "video_step": preview.video[0] if preview.video else None,
     }
 
 

@@ -11,15 +11,25 @@ payload is a safetensors file: `record` (JSON as bytes), `actions`, `video` if t
 
 import hashlib
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.numpy
 
-from dreamserve.step import Answer, Journal, SavedSession
+from dreamserve.step import Journal, StepResult, storable
 
 FORMAT = 1
 HEADER_BYTES = 44
 _MAGIC = b"DSJOURNL"
+
+
+@dataclass(frozen=True)
+class SavedSession:
+    """A session after a step: its journal, and enough to recognise and answer a retry."""
+
+    result: StepResult  # of its last step, with the journal
+    cameras: tuple[str, ...]
+    request_digest: str
 
 
 class Damaged(Exception):
@@ -41,24 +51,25 @@ def seal(payload: bytes, version: int = FORMAT) -> bytes:
     return b"".join([_MAGIC, number, checksum.digest(), payload])
 
 
-def encode(record: SavedSession) -> bytes:
-    journal, answer = record.journal, record.answer
+def encode(saved: SavedSession) -> bytes:
+    result, journal = saved.result, saved.result.journal
     fields = {
-        "session_id": record.session_id,
-        "cameras": record.cameras,
-        "request_digest": record.request_digest,
+        "session_id": result.session_id,
+        "cameras": saved.cameras,
+        "request_digest": saved.request_digest,
         "identity": journal.identity,
         "episode": journal.episode,
         "step": journal.step,
-        "infer_ms": answer.infer_ms,
-        "context_frames": answer.context_frames,
-        "history": answer.history,
+        "infer_ms": result.infer_ms,
+        "context_frames": result.context_frames,
+        "history": result.history,
     }
-    arrays = {f"journal.{name}": array for name, array in journal.arrays.items()}
-    arrays |= {"record": np.frombuffer(json.dumps(fields).encode(), np.uint8), "actions": answer.actions}
-    if answer.video is not None:
-        arrays["video"] = np.frombuffer(answer.video, np.uint8)
-    return seal(safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
+    arrays = {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
+    arrays["record"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
+    arrays["actions"] = np.ascontiguousarray(result.actions)
+    if result.video is not None:
+        arrays["video"] = np.frombuffer(result.video, np.uint8)
+    return seal(safetensors.numpy.save(arrays))
 
 
 def decode(content: bytes) -> SavedSession:
@@ -71,9 +82,11 @@ def decode(content: bytes) -> SavedSession:
         arrays = safetensors.numpy.load(payload)
         fields = json.loads(arrays.pop("record").tobytes())
         video = arrays.pop("video").tobytes() if "video" in arrays else None
-        answer = Answer(arrays.pop("actions"), fields["infer_ms"], fields["context_frames"], fields["history"], video)
+        actions = arrays.pop("actions")
         kept = {name.removeprefix("journal."): array for name, array in arrays.items()}
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
-        return SavedSession(fields["session_id"], journal, tuple(fields["cameras"]), fields["request_digest"], answer)
+        facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
+        result = StepResult(journal, actions, video=video, **facts)
+        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"])
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 from dreamserve.errors import one_line
 from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file
-from dreamserve.sessions.journal_file import Damaged
-from dreamserve.step import SavedSession
+from dreamserve.sessions.journal_file import Damaged, SavedSession
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +38,9 @@ class SessionStore:
         """Raises Damaged or NewerFormat."""
         return await self._call(self._load, key + _SUFFIX)
 
-    async def save(self, key: str, record: SavedSession, live: Container[str]) -> list[str]:
+    async def save(self, key: str, saved: SavedSession, live: Container[str]) -> list[str]:
         """Returns the keys whose files were dropped to stay within the budget."""
-        return await self._call(self._save, key + _SUFFIX, record, live)
+        return await self._call(self._save, key + _SUFFIX, saved, live)
 
     def delete(self, key: str) -> asyncio.Future[bool]:
         """Takes its place in the order at once, awaited or not. The result is whether there was a file."""
@@ -94,8 +93,8 @@ class SessionStore:
         except OSError as error:
             raise Damaged(one_line(error)) from error
 
-    def _save(self, name: str, record: SavedSession, live: Container[str]) -> list[str]:
-        folder, content = self._folder, journal_file.encode(record)
+    def _save(self, name: str, saved: SavedSession, live: Container[str]) -> list[str]:
+        folder, content = self._folder, journal_file.encode(saved)
         growth = len(content) - folder.sizes.get(name, 0)
         dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or self._is_newer(old))
         self._dropped += len(dropped)

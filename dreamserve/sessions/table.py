@@ -3,17 +3,14 @@
 import hashlib
 import re
 import time
-import uuid
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Container, Mapping
-from concurrent.futures import Future
+from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from dreamserve.policy import Adapter, Picture
-from dreamserve.step import SavedSession
+from dreamserve.policy import Adapter
+from dreamserve.sessions.journal_file import SavedSession
+from dreamserve.sessions.owner import SessionOwner
+from dreamserve.step import Journal
 
 REMEMBERED_EVICTIONS = 65_536
 UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}")  # such a session ends with its socket, whoever names it
@@ -24,37 +21,18 @@ def key_of(session_id: str) -> str:
 
 
 @dataclass(eq=False)
-class SessionOwner:
-    """A connection, as the sessions see it."""
-
-    is_alive: Callable[[], Awaitable[bool]]  # pings it, and closes it if it is dead
-    own_id: str = field(default_factory=lambda: f"unnamed-{uuid.uuid4().hex}")  # for requests without an id
-    open: bool = True
-    owned: set[str] = field(default_factory=set)  # keys
-    displaced: set[str] = field(default_factory=set)  # keys that another connection has taken from it
-    step: Future[Any] | None = None
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What a request showed the model, for people to look at."""
-
-    prompt: str
-    state: Mapping[str, np.ndarray]
-    adapter: Adapter
-    picture: Picture | None
-
-
-@dataclass(eq=False)
 class Session:
-    record: SavedSession
-    preview: Preview
+    saved: SavedSession
     named: bool
+    adapter: Adapter
+    prompt: str
     restored: bool = False  # read from disk, and not stepped since
     used_at: float = field(default_factory=time.monotonic)
     noted: set[str] = field(default_factory=set)  # conversions already logged
-    video_wanted: bool = False  # by an operator, for the next step
-    video: tuple[int, bytes] | None = None  # the newest predicted video, and its step
+
+    @property
+    def journal(self) -> Journal:
+        return self.saved.result.journal
 
 
 class SessionTable:
@@ -77,13 +55,13 @@ class SessionTable:
         self._evicted.pop(key, None)
         return self.sessions.pop(key, None)
 
-    def claim(self, key: str, client: SessionOwner) -> None:
+    def claim(self, key: str, owner: SessionOwner) -> None:
         previous = self.owners.get(key)
-        if previous is not None and previous is not client:
+        if previous is not None and previous is not owner:
             previous.displaced.add(key)
             self.disown(key)
-        self.owners[key] = client
-        client.owned.add(key)
+        self.owners[key] = owner
+        owner.owned.add(key)
 
     def disown(self, key: str) -> None:
         if owner := self.owners.pop(key, None):

@@ -1,4 +1,4 @@
-"""Times the decoding and validation of a request, and of one ten times its size."""
+"""Times the decoding, validation and digest of a request, and of one ten times its size."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.request import read_request
+from dreamserve.protocol.openpi import read_request
 from tests.support.checkpoints import open_model
 from tests.support.episodes import DROID, LEFT, RIGHT, WRIST, episode
 
@@ -21,6 +21,7 @@ def milliseconds(frame, policy):
 
 def main():
     policy, usual, medians = open_model(DROID), episode("chunks").requests[1], {}
+    policy.prepare, policy.picture = lambda *_: {}, lambda _: None
     for times in (1, 10):
         frame = pack(usual | {key: np.concatenate([usual[key]] * times) for key in (LEFT, RIGHT, WRIST)})
         runs = [milliseconds(bytes(bytearray(frame)), policy) for _ in range(101)]  # each in a buffer of its own

@@ -14,7 +14,7 @@ def main():
     import atheris
 
     with atheris.instrument_imports(include=["dreamserve.protocol", "dreamserve.recipe"]):
-        import dreamserve.protocol.request  # noqa: F401
+        import dreamserve.protocol.openpi  # noqa: F401
 
     from tests.support.arbitrary import check_any_frame
     from tests.support.checkpoints import open_model

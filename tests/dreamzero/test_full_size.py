@@ -5,6 +5,7 @@ import math
 import shutil
 import struct
 from collections import defaultdict
+from dataclasses import replace
 from statistics import mean
 
 import numpy as np
@@ -16,7 +17,8 @@ from dreamserve.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
 from dreamserve.runner.dry_run import DryRun, DryRunError, count_window
 from dreamserve.sessions import journal_file
-from dreamserve.step import Answer, Journal, SavedSession
+from dreamserve.sessions.journal_file import SavedSession
+from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.network import Network
 from tests.support.episodes import DROID, REFERENCE, needs_reference
@@ -102,8 +104,8 @@ def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
 
     def measured_step(model, journal, request, lease):
         outcome = step(model, journal, request, lease)
-        answer = Answer(np.zeros((24, 8), np.float32), 0.0, 1, "kept")
-        sizes.append(len(journal_file.encode(SavedSession("x" * 256, Journal("", outcome.journal), (), "", answer))))
+        result = StepResult(Journal("", outcome.journal), np.zeros((24, 8), np.float32), 1, "kept", 0.0)
+        sizes.append(len(journal_file.encode(SavedSession(replace(result, session_id="x" * 256), (), ""))))
         return outcome
 
     monkeypatch.setattr(DreamZero, "step", measured_step)

@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     run_alone,
     transform,
 )
-from tests.support.episodes import DROID
+from tests.support.episodes import CHECKPOINTS, DROID
 
 KEY = "action_head.model.blocks.1.self_attn.k.weight"
 
@@ -145,3 +145,21 @@ def test_the_identity_follows_the_bytes_and_the_precision_but_not_the_path(folde
     with editing_tensors(folder) as tensors:
         tensors[KEY][0, 0] += 0.125
     assert len({original, identity(folder), identity(DROID, dtype="bfloat16"), identity(DROID, dtype="fp8")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "identity"),
+    [
+        (DROID, {}, "22f5a669c8f2f3894659c3b3"),
+        (DROID, {"dtype": "bfloat16"}, "9a2599c4879d1c7af2b92871"),
+        (DROID, {"adapter": [f"a={CHECKPOINTS / 'droid-lora'}"]}, "3d0ad5469641d138a38d7330"),
+        (CHECKPOINTS / "droid-lora", {"base": DROID}, "9e458b6478f9038cc99fe1b1"),
+        (CHECKPOINTS / "wan22", {}, "4b6ef6d330768aea1dbdec4c"),
+        (CHECKPOINTS / "agibot", {}, "152864b5ddea440a05bf23ee"),
+        (CHECKPOINTS / "yam", {}, "ecf011f66a2787c1c519f562"),
+        pytest.param(DROID, {"dtype": "fp8"}, "edd520540506f90da69a88e0", marks=needs_cpu_fp8),
+    ],
+)
+def test_the_identities_in_released_journals_stay(model, settings, identity):
+    *_, last = make_runner(model, **settings).model.identities.values()
+    assert last.startswith(identity)

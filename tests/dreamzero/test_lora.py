@@ -200,8 +200,7 @@ def test_an_adapter_is_known_by_its_content_and_not_by_its_name(serve, chunks, a
         return serve(adapter=[f"{name}={adapter}"], state_dir=tmp_path / "state")
 
     def stop(server):
-        server.server.should_exit = True
-        server.thread.join()
+        server.stop()
 
     server, tuned = restart("tuned"), episode("lora")
     chunks.play(server.robot(), [0], session_id="base")

@@ -18,7 +18,7 @@ from dreamserve_dreamzero.prompts import token_ids
 from dreamserve_dreamzero.sizes import VaeSizes
 from dreamserve_dreamzero.solver import SIGMAS, TIMESTEPS, Solver
 from dreamserve_dreamzero.vae import Vae
-from tests.support.checkpoints import make_runner, prepare, run_alone
+from tests.support.checkpoints import make_runner, prepare, run_alone, run_step
 from tests.support.episodes import DATA, DROID, episode
 
 EXPECTED = load_file(DATA / "stages.safetensors")
@@ -50,7 +50,8 @@ def stages():
         patch.setattr(model_module, "denoise", watched_denoise)
         for call, message in enumerate(episode("chunks").requests[:2]):
             request = prepare(policy, message | {"return_video": True})
-            journal, reply = runner.run(journal, request)
+            result = run_step(runner, journal, request)
+            journal = result.journal
             kept, negative = journal.arrays, token_ids(NEGATIVE_PROMPT, policy.blueprint.tokenize)
             mask = np.zeros((4, *kept["condition"].shape[1:]), np.float32)
             mask[:, 0] = 1
@@ -64,7 +65,7 @@ def stages():
                 "clip_features": kept["image"],
                 "condition": np.concatenate([mask, kept["condition"]]),
                 "observed_latents": kept["latents"][:, -2:],
-                "predicted_video": reply.video,
+                "predicted_video": result.frames,
             }
             positive = runner.pool.state().held[journal.episode][::2]
             for layer in (0, 2):

@@ -50,10 +50,10 @@ def test_a_step_that_needs_no_blocks_goes_to_the_emptiest_idle_replica():
 
 
 @pytest.mark.parametrize("rebuild_per_block", [0.005, 0.025])
-@pytest.mark.parametrize(("robots", "replicas"), [(2, 2), (3, 2), (4, 2), (5, 2), (11, 4), (32, 8)])
-def test_under_steady_load_steps_find_their_blocks_and_replicas_stay_busy(robots, replicas, rebuild_per_block):
+@pytest.mark.parametrize(("robots", "count"), [(2, 2), (3, 2), (4, 2), (5, 2), (11, 4), (32, 8)])
+def test_under_steady_load_steps_find_their_blocks_and_replicas_stay_busy(robots, count, rebuild_per_block):
     """On a simulated clock: each robot asks again a moment after its answer, through windows of four calls."""
-    jitter, replicas = random.Random(0), [ReplicaLoad(1.0, rebuild_per_block, idle_since=0) for _ in range(replicas)]
+    jitter, replicas = random.Random(0), [ReplicaLoad(1.0, rebuild_per_block, idle_since=0) for _ in range(count)]
     asks_at, calls = {str(robot): jitter.random() for robot in range(robots)}, dict.fromkeys(map(str, range(robots)), 0)
     waiting, running, steps, rebuilds = [], {}, 0, 0
     for now in (tick / 100 for tick in range(10_000)):
@@ -74,4 +74,4 @@ def test_under_steady_load_steps_find_their_blocks_and_replicas_stay_busy(robots
                     other.residents.discard(robot)
                 replica.busy_since = now
                 running[replica] = robot, now + jitter.uniform(0.9, 1.1) + missed * rebuild_per_block
-    assert rebuilds <= 0.1 * steps and steps >= 0.9 * 100 * replicas
+    assert rebuilds <= 0.1 * steps and steps >= 0.9 * 100 * count

@@ -12,7 +12,7 @@ from openpi_client import image_tools
 from openpi_client import msgpack_numpy as openpi
 from PIL import Image
 
-from dreamserve.protocol.request import read_request
+from tests.support.arbitrary import read_observation
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
 
 CLEAN = episode("chunks").requests[0]
@@ -99,13 +99,13 @@ def test_form(droid, chunks, form):
 @pytest.mark.parametrize("library", [openpi, msgpack_numpy])
 @pytest.mark.parametrize("sent", [41, np.int32(41), b"41", np.array("41"), np.array(["41"]), np.str_("41"), ["41"]])
 def test_an_id_in_any_form_is_text(droid, library, sent):
-    assert read_request(library.packb(CLEAN | {"session_id": sent}), droid.service.policy).session_id == "41"
+    assert read_observation(library.packb(CLEAN | {"session_id": sent}), droid.engine.policy)[0].session_id == "41"
 
 
 @pytest.mark.parametrize("library", [openpi, msgpack_numpy])
 @pytest.mark.parametrize("sent", ["", np.array(""), np.array([""]), np.str_("")])
 def test_an_empty_prompt_is_valid(droid, library, sent):
-    assert read_request(library.packb(CLEAN | {"prompt": sent}), droid.service.policy).observation.prompt == ""
+    assert read_observation(library.packb(CLEAN | {"prompt": sent}), droid.engine.policy)[1].prompt == ""
 
 
 @pytest.mark.parametrize("exterior", [LEFT, RIGHT])
@@ -116,7 +116,7 @@ def test_one_exterior_camera_is_the_first_view_with_the_second_black(droid, exte
 
 
 def read_wrist(droid, frame):
-    return read_request(openpi.packb(cameras(lambda _: frame)), droid.service.policy).observation.frames[2][0]
+    return read_observation(openpi.packb(cameras(lambda _: frame)), droid.engine.policy)[1].frames[2][0]
 
 
 def test_other_sizes_are_scaled_and_padded_after_the_letterbox_is_removed(droid):

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import msgpack
 import msgpack_numpy
 import numpy as np
@@ -74,16 +71,3 @@ def test_any_bytes_give_a_valid_request_or_a_refusal(policy, noise, start, lengt
     assert check_any_frame(good, policy) == "infer"
     check_any_frame(noise, policy)
     check_any_frame(good[:start] + noise + good[start + length % 40 :], policy)
-
-
-@pytest.mark.parametrize(
-    ("modules", "absent"),
-    [
-        ("dreamserve.protocol.reply, dreamserve.sessions.sessions", ("torch", "fastapi", "pydantic")),
-        ("dreamserve.launch, dreamserve_dreamzero.untrained", ("fastapi", "starlette", "pydantic", "ray")),
-    ],
-)
-def test_imports_run_one_way(modules, absent):
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

@@ -11,7 +11,7 @@ from dreamserve.runner.plan import make_plan
 from dreamserve_dreamzero.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference
-from tests.support.servers import make_config, run_command
+from tests.support.servers import make_config, run_forked
 
 GIB = 1 << 30
 
@@ -58,7 +58,7 @@ def test_plan_prints_what_serve_uses(droid, capsys):
 
 @needs_reference
 def test_the_released_model_from_its_config_and_index():
-    result = run_command("plan", REFERENCE / "released/DreamZero-DROID", "--memory", "80 GiB", "--json")
+    result = run_forked("plan", REFERENCE / "released/DreamZero-DROID", "--memory", "80 GiB", "--json")
     figures = json.loads(result.stdout)
     assert (result.returncode, figures["block_bytes"], figures["window_blocks"]) == (0, 720_896_000, 14)
     assert 45.8e9 < figures["weight_bytes"] < 45.85e9 and figures["tflop_per_call"] <= 890

@@ -23,7 +23,8 @@ def second_rank(server):
 
 def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
     adapter = f"tuned={CHECKPOINTS / 'droid-lora'}"
-    with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter) as server:
+    linger = "from dreamserve.server import lifecycle; lifecycle.LINGER_SECONDS = 3600"
+    with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter, prelude=linger) as server:
         for name in ("prompts", "single-frames", "uneven-frames", *(f"steps-{n}" for n in (5, 6, 7, 16, "adaptive"))):
             episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
         server.robots.close()
@@ -41,6 +42,7 @@ def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
         second_rank(server).kill()
         first.error(1011)
         assert server.http("/health")[0] == 503
+        server.process.terminate()
         assert server.process.wait(PATIENCE) == 1
 
 

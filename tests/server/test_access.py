@@ -45,7 +45,7 @@ def test_the_key_opens_the_socket_and_health_needs_none(locked, chunks):
     client._ws.close()
     chunks.play(locked.robot(additional_headers={"Authorization": f"Bearer {KEY}"}), [0])
     assert [locked.http(path, headers={})[0] for path in ("/health", "/healthz", "/ui")] == [200] * 3
-    assert KEY not in str(locked.status()) + repr(locked.service.config)
+    assert KEY not in str(locked.status()) + repr(locked.engine.config)
 
 
 def test_a_page_from_another_origin_is_refused(droid):

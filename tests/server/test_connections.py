@@ -11,6 +11,7 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus
 from websockets.uri import parse_uri
 
+from dreamserve.engine.engine import Engine
 from dreamserve.protocol.codec import pack
 from dreamserve.server import connection, transport
 from dreamserve_dreamzero.policy import DreamZeroPolicy
@@ -199,8 +200,8 @@ def test_requests_held_during_loading_keep_their_order(serve, chunks, monkeypatc
     """Or a socket that a robot has given up on would count as the retry, and take the session from it."""
     may_load, load, held = threading.Event(), DreamZeroPolicy.load, []
     monkeypatch.setattr(DreamZeroPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
-    wait = connection.Connection._wait_until_loaded
-    monkeypatch.setattr(connection.Connection, "_wait_until_loaded", lambda *given: held.append(1) or wait(*given))
+    wait = Engine._wait_until_loaded
+    monkeypatch.setattr(Engine, "_wait_until_loaded", lambda *given: held.append(1) or wait(*given))
     server, robots = serve(wait=False), []
     for number in range(12):
         robots.append(server.robot())

@@ -2,8 +2,6 @@
 
 import re
 import signal
-import sys
-import textwrap
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 import torch
 
 from dreamserve.engine import worker
+from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.table import key_of
 from dreamserve_dreamzero.call import Call
 from tests.support.episodes import DROID, episode
@@ -64,7 +63,7 @@ def test_a_video_that_an_operator_asked_for_cannot_block_the_robot(serve, chunks
     server = serve()
     robot = server.robot()
     chunks.play(robot, [0], session_id="arm")
-    server.service.backend.runner.model.network.vae.decode = raising(torch.OutOfMemoryError())
+    server.engine.backend.runner.model.network.vae.decode = raising(torch.OutOfMemoryError())
     assert server.http(f"/ui/data/sessions/{key_of('arm')}/video", "POST")[0] == 204
     robot.send(chunks.requests[1] | {"session_id": "arm"})
     assert "OutOfMemoryError" in robot.error(1011)
@@ -76,33 +75,43 @@ def lose_the_device(server):
         def __getitem__(self, index):
             raise RuntimeError("CUDA error: unspecified launch failure")
 
-    server.service.backend.runner.kv_cache.keys = Lost()
+    server.engine.backend.runner.kv_cache.keys = Lost()
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"), [("lost", "device is lost.*launch failure"), ("dies", "worker died"), ("hangs", "a step hung")]
 )
-def test_a_fatal_fault_fails_the_waiting_and_health_and_stops_the_server(serve, chunks, fault, reason):
-    server = serve(**{"step_timeout": 3} if fault == "hangs" else {})
+def test_a_fatal_fault_fails_the_waiting_and_health_and_stops_the_server(serve, lingering, chunks, fault, reason):
+    server = serve()
     gate, running, queued, idle = Gate(server), server.robot(), server.robot(), server.robot()
     gate.hold(running, chunks.requests[0])
     queued.send(chunks.requests[0])
-    wait_for(lambda: server.status()["queue"]["waiting"] or server.status()["problem"])
+    wait_for(lambda: server.status()["queue"]["waiting"])
     if fault == "lost":
         lose_the_device(server)
-    if fault != "hangs":
+    if fault == "hangs":
+        server.engine.backend._deadline -= 61  # the shortest timeout is a minute
+    else:
         gate.fault = raising(RuntimeError() if fault == "lost" else SystemExit())
         gate.open()
 
     message = running.error(1011)
     assert server.http("/healthz") == (503, f"{message}\n".encode())
     assert queued.error(1011) == message and re.search(reason, message)
+    lingering()
     assert idle.close_code() == 1012
     server.thread.join(PATIENCE)
     gate.open()
 
 
-def test_a_device_lost_between_steps_is_noticed(serve, monkeypatch):
+def test_the_step_timeout_is_the_flags_or_else_follows_the_warm_up(serve, chunks):
+    server = serve(step_timeout=1)
+    Gate(server).hold(robot := server.robot(), chunks.requests[0] | {"sampling_params": {"steps": [0]}})
+    assert "not answered for 1 s" in robot.error(1011)
+    assert [WarmupTimings(seconds).timeout(None) for seconds in (0.1, 10)] == [60, 200]
+
+
+def test_a_device_lost_between_steps_is_noticed(serve, lingering, monkeypatch):
     monkeypatch.setattr(worker, "_IDLE_PROBE_SECONDS", 0.05)
     server = serve()
     lose_the_device(server)
@@ -114,7 +123,7 @@ def test_a_warm_up_that_finds_a_wrong_rebuild_never_reports_ready(serve, chunks,
     commit = Call.commit
     drift = iter(range(10**6))
     monkeypatch.setattr(Call, "commit", lambda call, latents, start: commit(call, latents + next(drift) / 1e3, start))
-    backend = serve(wait=False).service.backend
+    backend = serve(wait=False, warm_up=True).engine.backend
     assert "a rebuilt session's actions differ" in backend.failed.result(PATIENCE)
     assert not backend.ready.done()
 
@@ -132,10 +141,10 @@ def test_nothing_is_freed_under_a_running_step(serve, chunks, event):
 
     server.hang_up(queued)
     robot.close()
-    wait_for(lambda: not server.service.sessions.table.owners)
+    wait_for(lambda: not server.engine.sessions.table.owners)
     if event == "reset":
         server.robot().reset(session_id="arm")
-    assert list(server.service.backend.runner.pool.state().held.values()) == [gate.leases[-1]]
+    assert list(server.engine.backend.runner.pool.state().held.values()) == [gate.leases[-1]]
     gate.open()
     wait_for(lambda: server.service.answering == 0)
     assert server.blocks_held() == 0 and len(gate.leases) == 3
@@ -148,10 +157,9 @@ def test_nothing_is_freed_under_a_running_step(serve, chunks, event):
 
 
 def with_a_trap(folder):
-    """The real command, whose step waits while the file `hold` exists, and kills its worker if `die` does."""
-    program = f"""
+    """A step waits while the file `hold` exists, and kills its worker if `die` does."""
+    return f"""
         import pathlib, time
-        from dreamserve.cli import main
         from dreamserve_dreamzero.model import DreamZero
         folder, step = pathlib.Path({str(folder)!r}), DreamZero.step
         def trapped(*arguments):
@@ -161,14 +169,12 @@ def with_a_trap(folder):
                 raise SystemExit
             return step(*arguments)
         DreamZero.step = trapped
-        main()
     """
-    return [sys.executable, "-c", textwrap.dedent(program)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
-    with serve_process(DROID, command=with_a_trap(tmp_path)) as server:
+    with serve_process(DROID, prelude=with_a_trap(tmp_path)) as server:
         running, queued, idle = server.robot(), server.robot(), server.robot()
         (tmp_path / "hold").touch()
         for robot, state in ((running, "running"), (queued, "waiting")):
@@ -187,7 +193,7 @@ def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
 
 
 def test_the_process_exits_non_zero_after_a_fatal_fault(chunks, tmp_path):
-    with serve_process(command=with_a_trap(tmp_path)) as server:
+    with serve_process(prelude=with_a_trap(tmp_path)) as server:
         assert "UNTRAINED" in server.log()
         (tmp_path / "die").touch()
         robot = server.robot()

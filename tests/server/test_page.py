@@ -202,7 +202,7 @@ def test_with_no_robot_it_shows_a_client_that_works(serve, tab):
     server = serve("demo", kv_blocks=14)
     tab.open(server)
     expect(tab("#socket-url:visible")).to_have_text(server.url)
-    expect(tab("#example")).to_have_text(f"python examples/droid_client.py {server.url}")
+    expect(tab("#example")).to_have_text(f"python examples/any_robot_client.py {server.url}")
     expect(tab("#untrained:visible")).to_contain_text("UNTRAINED")
     expect(tab("#watch")).to_be_hidden()
     assert tab.blocks() == [""] * 14
@@ -245,26 +245,26 @@ def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks)
     watched, control = server.robot(), server.robot()
     chunks.play(watched, [0], session_id="a")
     chunks.play(control, [0], session_id="b")
-    sessions = server.service.sessions.table.sessions
+    previews = server.service.previews
     tab.open(server)
     expect(tab("#predict-note")).to_contain_text("makes that one step slower")
     expect(tab("#predicted")).to_be_hidden()
 
     tab("#predict").click()
-    wait_for(lambda: sessions[key_of("a")].video_wanted)
+    wait_for(lambda: previews.get(key_of("a")).video_wanted)
     expect(tab("#predict-note")).to_contain_text("Waiting for the robot's next step")
     reply = watched.ask(chunks.requests[1] | {"session_id": "a"})
     plain = control.ask(chunks.requests[1] | {"session_id": "b"})
     assert reply["actions"].tobytes() == plain["actions"].tobytes()
     assert "video" not in reply
-    assert sessions[key_of("b")].video is None
+    assert previews.get(key_of("b")).video is None
 
     expect(tab("#video-step")).to_have_text("at step 2")
     expect(tab("#video:visible")).to_have_js_property("videoWidth", 96)
     expect(tab("#video")).to_have_js_property("videoHeight", 64)
     expect(tab("#predict")).to_be_enabled()
     chunks.play(watched, [2], session_id="a")
-    assert sessions[key_of("a")].video[0] == 2
+    assert previews.get(key_of("a")).video[0] == 2
 
     tab("#sessions li").last.click()
     expect(tab("#video")).to_be_hidden()

@@ -19,7 +19,7 @@ BLOCKS, MAX_SESSIONS = 14, 3
 
 def test_any_order(serve):
     server = serve(kv_blocks=BLOCKS, max_sessions=MAX_SESSIONS, steps="0")
-    gate, pool, table = Gate(server), server.service.backend.runner.pool, server.service.sessions.table
+    gate, pool, table = Gate(server), server.engine.backend.runner.pool, server.engine.sessions.table
     lone_runner, nonces, seen = make_runner(DROID, steps="0"), itertools.count(), set()
 
     @cache
@@ -88,7 +88,7 @@ def test_any_order(serve):
         def refusal(self, name):
             before, own = (
                 pool.state(),
-                [s.record.journal.episode for s in table.sessions.values() if s.record.session_id == name],
+                [s.journal.episode for s in table.sessions.values() if s.saved.result.session_id == name],
             )
             self.socket(name).refused(self.request(name, 0) | {"prompt": None})
             self.disconnect(name)
@@ -138,7 +138,7 @@ def test_any_order(serve):
 
         @invariant()
         def the_sessions_are_the_expected_ones_and_only_connected_ones_hold_blocks(self):
-            records = [session.record for session in table.sessions.values()]
+            records = [session.saved.result for session in table.sessions.values()]
             assert {r.session_id: r.journal.step for r in records} == {n: len(h) for n, h in self.histories.items()}
             assert set(pool.state().held) <= {r.journal.episode for r in records if r.session_id in self.sockets}
 

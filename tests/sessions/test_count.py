@@ -40,4 +40,4 @@ def test_only_so_many_evictions_are_remembered(serve, chunks, monkeypatch):
     robot = server.robot()
     histories = [chunks.play(robot, [0], session_id=name)[0] for name in "abcdac"]
     assert histories == ["new"] * 5 + ["lost"]
-    assert len(server.service.sessions.table.owners) == 3
+    assert len(server.engine.sessions.table.owners) == 3

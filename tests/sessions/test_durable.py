@@ -57,8 +57,8 @@ def test_a_format_1_file_opens(serve, chunks, tmp_path):
     session = robot.ask(chunks.requests[2] | {"session_id": "arm"})
     assert chunks.check(2, session)["session"] == {"id": "arm", "step": 3, "context_frames": 5, "history": "rebuilt"}
     stored = journal_file.decode(file_of(DATA / "format-1", "arm").read_bytes())
-    chunks.check(1, stored.answer.actions)
-    assert stored.answer.video[4:8] == b"ftyp" and len(stored.cameras) == 3
+    chunks.check(1, stored.result.actions)
+    assert stored.result.video[4:8] == b"ftyp" and len(stored.cameras) == 3
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_serving_goes_on_when_the_disk_fails_and_saving_resumes(evicted, chunks,
         assert chunks.play(robot, [0], session_id="arm") == ["lost"]
 
     chunks.play(robot, [1], session_id="arm")
-    assert journal_file.decode(file.read_bytes()).journal.step == 2
+    assert journal_file.decode(file.read_bytes()).result.journal.step == 2
     assert server.status()["state_dir"]["error"] is None and [*file.parent.iterdir()] == [file]
 
 
@@ -192,13 +192,14 @@ def test_saving_resumes_when_the_folder_is_removed(evicted, chunks):
         store.SessionStore(file.parent, 1)
 
 
-def test_a_disk_that_hangs_stops_the_server(serve, chunks, tmp_path, monkeypatch):
+def test_a_disk_that_hangs_stops_the_server(serve, lingering, chunks, tmp_path, monkeypatch):
     server, answers = serve(state_dir=tmp_path), threading.Event()
     monkeypatch.setattr(store, "HUNG_SECONDS", 0.2)
     monkeypatch.setattr(os, "fsync", lambda _: answers.wait(PATIENCE))
     robot = server.robot()
     robot.send(chunks.requests[0] | {"session_id": "arm"})
     wait_for(lambda: server.http("/health") == (503, f"the disk of {tmp_path} has stopped answering\n".encode()))
+    lingering()
     assert robot.close_code() == 1012
-    server.thread.join()
+    server.thread.join(PATIENCE)
     answers.set()

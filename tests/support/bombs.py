@@ -51,7 +51,9 @@ def main():
         pack(GOOD | {"prompt": claiming("<U99999999", [1])}),
         pack(GOOD | {"camera": [black_png(4096, whole=True)] * 64}),  # within the limits: 3 GB if all were decoded
     ]
-    policy = SimpleNamespace(robots={None: ROBOT}, recipe={}, supports=())
+    policy = SimpleNamespace(
+        robots={None: ROBOT}, recipe={}, supports=(), prepare=lambda *_: {}, picture=lambda _: None
+    )
     cap_memory(400 << 20)
     for frame in frames:
         print(check_any_frame(frame, policy))

@@ -1,5 +1,6 @@
 """Edited copies of the test checkpoints, and models without a server."""
 
+import asyncio
 import json
 import shutil
 from contextlib import contextmanager
@@ -10,11 +11,14 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from dreamserve import families
-from dreamserve.policy import Request
+from dreamserve.engine.engine import Engine
+from dreamserve.engine.worker import Worker
+from dreamserve.hub import Downloads
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.request import read_request
+from dreamserve.protocol.openpi import read_request
+from dreamserve.runner.blocks import block_need
 from dreamserve.runner.start import load_runner
-from dreamserve.step import Journal
+from dreamserve.sessions.owner import SessionOwner
 from tests.support.episodes import CHECKPOINTS
 from tests.support.servers import make_config
 
@@ -65,15 +69,26 @@ def make_runner(model, **settings):
 
 
 def prepare(policy, message):
-    asked = read_request(pack(message), policy)
-    return Request(policy.prepare(asked.observation, asked.adapter), asked.sampling, asked.adapter, asked.return_video)
+    return read_request(pack(message), policy)[0].model_request
+
+
+def run_step(runner, journal, request):
+    return runner.run(journal, request, block_need(runner.policy, journal.arrays, request, ranks=1))
 
 
 def run_alone(runner, messages):
-    """The actions that one robot gets for these requests."""
-    journal, actions = Journal(runner.model.identities[messages[0].get("adapter")]), []
-    for message in messages:
-        journal, reply = runner.run(journal, prepare(runner.policy, message))
-        actions.append(reply.actions)
-    runner.pool.release(journal.episode)
-    return actions
+    """The actions that one robot gets for these requests, from an engine around a runner that the test has set up."""
+    config, model = make_config("a runner"), families.OpenedModel(runner.policy, Downloads(), None)
+    engine = Engine(config, model, Worker(runner.policy, 1, lambda _: runner, None))
+
+    async def play():
+        owner = SessionOwner()
+        results = [await engine.step(owner, read_request(pack(message), runner.policy)[0]) for message in messages]
+        runner.pool.release(results[-1].journal.episode)
+        return [result.actions for result in results]
+
+    engine.start()
+    try:
+        return asyncio.run(play())
+    finally:
+        engine.backend.stop()

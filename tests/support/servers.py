@@ -10,15 +10,16 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from dreamserve.config import load_config
-from dreamserve.families import open_model
-from dreamserve.launch import make_backend
+from dreamserve.launch import make_engine
+from dreamserve.runner import start
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
-from dreamserve.server.service import Service
+from tests.support.forking import ForkedCommand
 from tests.support.robots import PATIENCE, Robot
 
 COMMAND = [sys.executable, "-m", "dreamserve"]
@@ -43,6 +44,7 @@ class Running:
 
     def __init__(self, url, key=None):
         self.url, self.key, self.robots = url, key, ExitStack()
+        self.gate = None
         self.http_url = url.replace("ws", "http", 1)
 
     def robot(self, path="", **options):
@@ -73,6 +75,12 @@ class Running:
         pool = self.status()["pool"]
         return pool["blocks_total"] - pool["blocks_free"]
 
+    def stop(self):
+        """For a server in a thread, before the end of the test."""
+        self.server.should_exit = True
+        self.thread.join(PATIENCE)
+        self.engine.close()
+
     def hang_up(self, robot):
         """Close a robot's socket, and wait until the server has seen it."""
         before = self.status()["connections"]
@@ -81,28 +89,45 @@ class Running:
 
 
 @contextmanager
-def serving(model, *, wait=True, patience=PATIENCE, **settings):
-    """A server in a thread of this process. `.service` is its inside."""
+def serving(model, *, wait=True, warm_up=False, patience=PATIENCE, **settings):
+    """A server in a thread of this process. `.engine` and `.service` are its inside.
+
+    Warm-up would double the time of most tests. It runs where they ask, with `compile`, on a GPU, and in every process.
+    """
     config = make_config(model, **settings)
-    opened = open_model(config)
-    service = Service(config, opened, make_backend(config, opened))
-    service.keep_revisions()
-    server = Server(service, reserve_port(config))
+    listener, engine = reserve_port(config), make_engine(config)
+    if not (warm_up or config.compile or config.device != ("cpu",)):
+        engine.backend._start_runner = partial(start_cold, engine)
+    server = Server(engine, listener)
     running = Running(server.url, config.api_key)
-    running.service, running.server = service, server
-    with server.in_background() as running.thread, running.robots:
-        if wait:
-            wait_for(lambda: service.backend.ready.done() or service.backend.failed.done(), patience)
-            assert service.backend.problem() is None, service.backend.problem()
-        yield running
+    running.engine, running.service, running.server = engine, server.service, server
+    engine.start()
+    with closing(engine), server.in_background() as running.thread, running.robots:
+        try:
+            if wait:
+                wait_for(lambda: engine.backend.ready.done() or engine.backend.failed.done(), patience)
+                assert engine.backend.problem() is None, engine.backend.problem()
+            yield running
+        finally:
+            if running.gate:
+                running.gate.open()
+
+
+def start_cold(engine, on_loaded):
+    engine.model.downloads.fetch()
+    on_loaded(runner := start.load_runner(engine.model, engine.config))
+    return runner
 
 
 @contextmanager
-def serve_process(*arguments, command=COMMAND, wait=True, **popen):
+def serve_process(*arguments, command=None, prelude="", wait=True, env=None):
     """`dreamserve serve` as its own process. `.process` is that process, and `.log()` what it has printed."""
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder) / "log", "w") as output:
-        full = [*command, "serve", *map(str, arguments), "--port", "0"]
-        process = subprocess.Popen(full, stdout=output, stderr=output, **popen)
+        words = ["serve", *map(str, arguments), "--port", "0"]
+        if command or env:  # which must be there before the imports
+            process = subprocess.Popen([*(command or COMMAND), *words], stdout=output, stderr=output, env=env)
+        else:
+            process = ForkedCommand(words, log, log, prelude)
 
         def announced():
             found = re.search(r"robots connect to (\S+)," if wait else r"listening on (ws\S+);", log.read_text())
@@ -127,11 +152,22 @@ def run_command(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment)
 
 
+def run_forked(*arguments, prelude=""):
+    """As `run_command`, for a command that would spend most of its time importing."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        process = ForkedCommand(arguments, stdout, stderr, prelude)
+        try:
+            return subprocess.CompletedProcess(arguments, process.wait(600), stdout.read_text(), stderr.read_text())
+        finally:
+            process.kill()
+
+
 class Gate:
     """Holds the model's steps after their work is done, and can make one fail or alter its outcome."""
 
     def __init__(self, running):
-        self._model = running.service.backend.runner.model
+        running.gate, self._model = self, running.engine.backend.runner.model
         self._step, self._model.step = self._model.step, self._gated
         self.entered, self._open = threading.Event(), threading.Event()
         self._open.set()

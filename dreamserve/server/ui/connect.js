@@ -9,7 +9,7 @@ export function showConnect({ connections, sessions, robot }) {
   $("#connect").hidden = connections > 0;
   $("#no-steps").hidden = connections === 0 || sessions.count > 0;
   setText($("#socket-url"), url);
-  setText($("#example"), `python examples/${robot.name === "oxe_droid" ? "droid" : "any_robot"}_client.py ${url}`);
+  setText($("#example"), `python examples/any_robot_client.py ${url}`);
   setText($("#snippet"), snippet(robot));
 }
 

@@ -1,60 +1,62 @@
-"""A binary frame as one of the two requests. Whatever the bytes, the result is a request or a Refusal."""
+"""A decoded map as a StepRequest, whatever the dialect: its session, adapter and sampling, and its observation."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hashlib
+import logging
 from typing import Any
 
 import numpy as np
 
-from dreamserve.errors import Refusal
-from dreamserve.policy import Adapter, Policy
+from dreamserve.errors import Refusal, StepError, one_line
+from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.protocol import limits
-from dreamserve.protocol.codec import Encoding, describe, encoding_of, unpack
+from dreamserve.protocol.codec import describe, encoding_of
 from dreamserve.protocol.frames import Conversions
 from dreamserve.protocol.observation import Message, read_observation
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
-from dreamserve.robot import Camera, Observation, Robot, StateField
+from dreamserve.step import StepRequest
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Infer:
-    session_id: str | None
-    adapter: Adapter
-    observation: Observation
-    cameras: tuple[str, ...]
-    conversions: Conversions
-    sampling: Mapping[str, Any]
-    return_video: bool
-    encoding: Encoding
-    names_endpoint: bool
-
-
-@dataclass(frozen=True)
-class Reset:
-    session_ids: list[str] | None  # None: this connection's sessions
-
-
-def read_request(frame: bytes, policy: Policy, path_adapter: Adapter = None) -> Infer | Reset:
-    message = unpack(frame)
-    if not isinstance(message, dict) or encoding_of(message):
-        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
-    endpoint = _optional_text(message, "endpoint")
-    if endpoint == "reset":
-        return Reset(_read_reset_ids(message))
-    if endpoint not in (None, "infer"):
-        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
-
-    session_id = None if message.get("session_id") is None else _read_id("session_id", message["session_id"])
+def read_step_request(frame: bytes, message: Message, policy: Policy, path_adapter: Adapter) -> StepRequest:
+    session_id = None if message.get("session_id") is None else read_id("session_id", message["session_id"])
     adapter = _read_adapter(message, policy, path_adapter)
     sampling = _read_sampling(message, policy.recipe)
     return_video = _read_return_video(message, policy)
     conversions: Conversions = {}
     observation, cameras = read_observation(message, policy.robots[adapter], conversions)
-    encoding = _read_encoding(message, policy.robots[adapter])
-    return Infer(
-        session_id, adapter, observation, cameras, conversions, sampling, return_video, encoding, endpoint is not None
+    try:
+        model_request = Request(policy.prepare(observation, adapter), sampling, adapter, return_video)
+        picture = policy.picture(model_request)
+    except Refusal:
+        raise
+    except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
+        log.exception("a request could not be prepared")
+        raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
+    return StepRequest(
+        session_id=session_id,
+        model_request=model_request,
+        return_video=return_video,
+        cameras=cameras,
+        conversions=conversions,
+        message=frame,
+        digest=hashlib.sha256(frame).hexdigest(),
+        prompt=observation.prompt,
+        state=observation.state,
+        picture=picture,
     )
+
+
+def optional_text(message: Message, key: str) -> str | None:
+    return None if message.get(key) is None else read_text(key, message[key], limits.ID_BYTES)
+
+
+def read_id(key: str, value: Any) -> str:
+    session_id = read_text(key, value, limits.ID_BYTES, integers=True)
+    if not session_id:
+        raise Refusal(f"{key!r} is empty; expected some text, or no such key for a session of this connection", "value")
+    return session_id
 
 
 def unknown_adapter(name: str, policy: Policy) -> Refusal:
@@ -63,43 +65,8 @@ def unknown_adapter(name: str, policy: Policy) -> Refusal:
     return Refusal(f"'adapter' is {name[:80]!r}; expected {expected}", "adapter")
 
 
-def _read_encoding(message: Message, robot: Robot) -> Encoding:
-    """That of the arrays that the robot's keys hold. Other keys have no say."""
-    inputs: tuple[Camera | StateField, ...] = (*robot.cameras, *robot.state)
-    keys = [*robot.renumbering, *(key for item in inputs for key in (item.key, *item.aliases))]
-    values = [value[0] if isinstance(value, list) and value else value for value in map(message.get, keys)]
-    return "msgpack-numpy" if "msgpack-numpy" in map(encoding_of, values) else "openpi"
-
-
-def _optional_text(message: Message, key: str) -> str | None:
-    return None if message.get(key) is None else read_text(key, message[key], limits.ID_BYTES)
-
-
-def _read_id(key: str, value: Any) -> str:
-    session_id = read_text(key, value, limits.ID_BYTES, integers=True)
-    if not session_id:
-        raise Refusal(f"{key!r} is empty; expected some text, or no such key for a session of this connection", "value")
-    return session_id
-
-
-def _read_reset_ids(message: Message) -> list[str] | None:
-    given = {key: message[key] for key in ("session_id", "session_ids") if message.get(key) is not None}
-    ids = []
-    for key, value in given.items():
-        if encoding_of(value) and value.get("shape") == [0]:
-            continue
-        items = plain(key, value)
-        if isinstance(items, np.ndarray):
-            if items.size > limits.LIST_LENGTH:
-                raise Refusal(f"{key!r} has {items.size:,} ids; expected at most {limits.LIST_LENGTH:,}", "limit")
-            flat = items.reshape(-1)
-            items = [flat[index : index + 1] for index in range(len(flat))]
-        ids += [_read_id(key, item) for item in (items if isinstance(items, list) else [items])]
-    return ids if given else None
-
-
 def _read_adapter(message: Message, policy: Policy, path_adapter: Adapter) -> Adapter:
-    adapter = _optional_text(message, "adapter")
+    adapter = optional_text(message, "adapter")
     if adapter is None:
         return path_adapter
     if adapter not in policy.robots:

@@ -1,0 +1,160 @@
+"""The one way to run a step. The socket, `dreamserve.load`, the benchmark and the tests all call it."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from concurrent import futures
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from dreamserve.config import Config
+from dreamserve.engine.backend import Backend
+from dreamserve.errors import Dropped, StartupError, StepError
+from dreamserve.families import OpenedModel
+from dreamserve.policy import Adapter
+from dreamserve.recording.recorder import Recorder
+from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.sessions import Sessions
+from dreamserve.sessions.store import SessionStore
+from dreamserve.step import Journal, StepRequest, StepResult
+from dreamserve.video import encode_mp4
+
+log = logging.getLogger(__name__)
+
+VERSION = version("dreamserve")
+
+
+class Engine:
+    """`step`, `reset`, `disconnect`, `drain` and `stats` belong to one event loop, which owns the sessions."""
+
+    def __init__(self, config: Config, model: OpenedModel, backend: Backend) -> None:
+        self.config, self.model, self.policy, self.backend = config, model, model.policy, backend
+        self.store = SessionStore(config.state_dir, config.state_budget) if config.state_dir else None
+        try:
+            self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
+        except StartupError:
+            if self.store:
+                self.store.close()
+            raise
+        self.sessions = Sessions(config.max_sessions, self.store, backend.release)
+        self._loading_ended: Future[None] = Future()  # in success, in failure or by a stop
+        for outcome in (backend.ready, backend.failed):
+            outcome.add_done_callback(self._end_loading)
+
+    async def step(self, owner: SessionOwner, request: StepRequest) -> StepResult:
+        """After Refusal, StepError, Dropped (the owner has gone) or a cancellation, no journal has changed."""
+        await self._wait_until_loaded(owner)
+        adapter = request.model_request.adapter
+        robot = self.policy.robots[adapter]
+        async with self.sessions.turn(owner, request, self.backend.ready.result()[adapter]) as turn:
+            if turn.retried:
+                return turn.retried
+            result = await self._run(owner, turn.journal, request)
+            if request.return_video and result.frames is not None:
+                result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
+            result = await self.sessions.advance(turn, result)
+        if self.recorder:
+            self.recorder.add(request, result, robot)
+        return result
+
+    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None = None) -> None:
+        """End the named sessions, or all of this owner's."""
+        await self.sessions.reset(owner, session_ids)
+
+    def disconnect(self, owner: SessionOwner) -> None:
+        """Its queued step is dropped, its blocks are freed, and its named sessions wait for the next owner."""
+        self.sessions.disconnect(owner)
+
+    def stats(self) -> dict[str, Any]:
+        backend, counts, policy = self.backend.stats(), self.sessions.counts, self.policy
+        stats: dict[str, Any] = {
+            "version": VERSION,
+            "problem": self.backend.problem(),
+            "model": {
+                "name": self.config.model_name,
+                "revision": self.model.commit,
+                "trained": policy.trained,
+                "identity": self._identity(None),
+            },
+            "runtime": backend.runtime,
+            "robot": policy.robots[None].describe(),
+            "adapters": {
+                name: {"identity": self._identity(name), "path": f"/adapters/{name}", "robot": robot.describe()}
+                for name, robot in policy.robots.items()
+                if name
+            },
+            "recipe": {name: {"default": p.default, "expected": p.expected} for name, p in policy.recipe.items()},
+            "pool": {
+                "blocks_total": sum(pool.total for pool in backend.pools),
+                "blocks_free": sum(pool.free for pool in backend.pools),
+                "block_bytes": backend.block_bytes,
+            },
+            "sessions": {"count": len(self.sessions.table.sessions), "max": self.config.max_sessions},
+            "queue": {"waiting": backend.queued, "running": backend.running},
+            "steps": {name: counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")},
+            "evictions": {"capacity": backend.evictions, "count": counts["evicted"]},
+            "state_dir": self.store.status() if self.store else None,
+            "recording": self.recorder.status() if self.recorder else None,
+        }
+        return stats if backend.replicas is None else stats | {"replicas": backend.replicas}
+
+    def start(self, keep_revision: bool = True) -> None:
+        """Returns at once, and steps wait for the model. Once that has passed its warm-up, its commits are kept."""
+        if not self.policy.trained:
+            name = self.config.model_name
+            log.warning("%s is UNTRAINED: it ignores the task and holds the pose. Name a checkpoint to do more.", name)
+        if keep_revision:
+            self.backend.ready.add_done_callback(lambda _: self.model.downloads.keep())
+        self.backend.start()
+
+    def wait_until_ready(self) -> None:
+        """From a thread other than the event loop's."""
+        outcomes: list[Future[Any]] = [self.backend.ready, self.backend.failed]
+        futures.wait(outcomes, return_when=futures.FIRST_COMPLETED)
+        if self.backend.failed.done():
+            raise StartupError(self.backend.failed.result())
+
+    def drain(self) -> None:
+        """Drop the steps that are waiting, and accept no more. Those that are running go on."""
+        self.backend.drain()
+        self._end_loading()
+
+    def close(self, wait: bool = True) -> None:
+        """Frees the folders and the threads, and with `wait` the device too, once its running step has ended."""
+        self.backend.stop()
+        if wait:
+            self.backend.join()
+        for part in (self.recorder, self.store, self.policy):
+            if part:
+                part.close()
+
+    async def _wait_until_loaded(self, owner: SessionOwner) -> None:
+        """Requests wake in their order of arrival, or an abandoned one would count as the retry of its successor."""
+        if not self._loading_ended.done():
+            loaded: Future[None] = Future()  # of its own, since the owner may cancel it
+            self._loading_ended.add_done_callback(lambda _: _settle(loaded))
+            await owner.wait_for(loaded)
+        if not self.backend.ready.done():
+            raise StepError(self.backend.failed.result()) if self.backend.failed.done() else Dropped
+
+    async def _run(self, owner: SessionOwner, journal: Journal, request: StepRequest) -> StepResult:
+        running = self.backend.run(journal, request.model_request)
+        try:
+            return await owner.wait_for(running)
+        except asyncio.CancelledError:  # a step that has started goes on, and nobody wants the blocks that it leaves
+            running.add_done_callback(lambda _: self.backend.release(journal.episode))
+            raise
+
+    def _end_loading(self, _: object = None) -> None:
+        _settle(self._loading_ended)
+
+    def _identity(self, adapter: Adapter) -> str | None:
+        return self.backend.ready.result()[adapter] if self.backend.ready.done() else None
+
+
+def _settle(future: Future[None]) -> None:
+    with suppress(InvalidStateError):  # settled or cancelled already
+        future.set_result(None)

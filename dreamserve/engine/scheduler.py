@@ -1,0 +1,68 @@
+"""The queue of steps. Its order is decided here alone, for one worker and for a fleet."""
+
+import bisect
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from dreamserve.errors import Dropped, StepError
+from dreamserve.policy import BlockNeed, Request
+from dreamserve.step import Journal, StepResult
+
+
+@dataclass(eq=False)
+class ScheduledStep:
+    """Its future can be cancelled until the step starts, and not after."""
+
+    journal: Journal
+    request: Request
+    need: BlockNeed
+    future: Future[StepResult] = field(default_factory=Future)
+    queued_at: float = field(default_factory=time.monotonic)
+    started_at: float = 0.0
+    deaths: int = 0  # of replicas, while they ran it
+
+    def succeed(self, result: StepResult) -> None:
+        with suppress(InvalidStateError):  # given up on already
+            self.future.set_result(replace(result, queue_ms=1000 * (self.started_at - self.queued_at)))
+
+    def fail(self, error: StepError | Dropped) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+def _place_in_queue(step: ScheduledStep) -> float:
+    """First come, first served. A step that returns from a dead replica keeps its place."""
+    return step.queued_at
+
+
+class Scheduler:
+    """Call it with the backend's lock held."""
+
+    def __init__(self) -> None:
+        self.waiting: list[ScheduledStep] = []  # the next to run first
+        self.running: list[ScheduledStep] = []
+
+    def enqueue(self, step: ScheduledStep) -> None:
+        """A new step, or a running one that must start again."""
+        self.remove(step)
+        bisect.insort(self.waiting, step, key=_place_in_queue)
+
+    def start(self, step: ScheduledStep) -> bool:
+        """Move a waiting step to the running. False if it was cancelled."""
+        self.waiting.remove(step)
+        if not (step.future.running() or step.future.set_running_or_notify_cancel()):
+            return False
+        step.started_at = time.monotonic()
+        self.running.append(step)
+        return True
+
+    def remove(self, step: ScheduledStep) -> None:
+        for steps in (self.waiting, self.running):
+            if step in steps:
+                steps.remove(step)
+
+    def waiting_episodes(self) -> list[str]:
+        """In order, so that eviction can spare the blocks that will be needed first."""
+        return [step.journal.episode for step in self.waiting]

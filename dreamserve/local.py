@@ -1,0 +1,91 @@
+"""The policy that `dreamserve.load` returns: the engine, on an event loop in a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+from dreamserve.config import Config
+from dreamserve.errors import StepError
+from dreamserve.launch import make_engine
+from dreamserve.protocol import openpi
+from dreamserve.protocol.codec import pack_python
+from dreamserve.sessions.owner import SessionOwner
+
+T = TypeVar("T")
+_SIGNAL_SECONDS = 0.1  # a signal that another thread receives does not end a wait in this one
+
+
+class LocalPolicy:
+    """It stands for one connection, and serves one call at a time."""
+
+    def __init__(self, config: Config) -> None:
+        self._engine, self._owner = make_engine(config), SessionOwner()
+        self._lock, self._closed = threading.Lock(), False
+        self._loop = asyncio.new_event_loop()
+        self._helper = ThreadPoolExecutor(1, "engine-helper")
+        self._loop.set_default_executor(self._helper)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
+        self._thread.start()
+        try:
+            self._engine.start()
+            self._engine.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def robot(self) -> dict[str, Any]:
+        """The inputs and the action columns, as under `robot` in /v1/status."""
+        return self._engine.policy.robots[None].describe()
+
+    def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
+        asked, _ = openpi.read_request(pack_python(request), self._engine.policy)
+        if isinstance(asked, openpi.Reset):
+            self._call(self._engine.reset(self._owner, asked.session_ids))
+            return {}
+        result = self._call(self._engine.step(self._owner, asked))
+        return openpi.reply_map(result) | {"actions": result.actions.copy()}
+
+    def reset(self) -> None:
+        """End all the sessions that this policy has stepped. For one, infer {"endpoint": "reset", "session_id": ID}."""
+        self._call(self._engine.reset(self._owner))
+
+    def close(self) -> None:
+        """Free the device, the folders and the threads. Named sessions stay in `state_dir`, if there is one."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._engine.close()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._helper.shutdown()
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise StepError("the policy has been closed; load it again")
+            try:
+                pending = asyncio.run_coroutine_threadsafe(work, self._loop)
+                while not wait([pending], _SIGNAL_SECONDS).done:
+                    pass
+            except BaseException:  # Ctrl-C: the caller will never get this step's actions, so it must not count
+                self._loop.call_soon_threadsafe(_cancel_all)
+                raise
+            return pending.result()
+
+
+def _cancel_all() -> None:
+    for task in asyncio.all_tasks():
+        task.cancel()
