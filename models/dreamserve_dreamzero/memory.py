@@ -1,7 +1,7 @@
 """The device memory that a step works in. A test holds this formula against a traced run at the released size."""
 
-from dreamserve_dreamzero.encoders import CACHED_PROMPTS
-from dreamserve_dreamzero.sizes import IMAGE_TOKENS, TEXT_ROWS, Sizes
+from dreamserve_dreamzero.checkpoint.sizes import IMAGE_TOKENS, TEXT_ROWS, Sizes
+from dreamserve_dreamzero.nn.encoders import CACHED_PROMPTS
 from dreamserve_dreamzero.window import Window
 
 _FRAGMENTATION = 1.2

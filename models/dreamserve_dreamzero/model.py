@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
-from dreamserve_dreamzero.adapters import Adapters
-from dreamserve_dreamzero.attention import choose_kernel, preferring
-from dreamserve_dreamzero.blueprint import Blueprint
-from dreamserve_dreamzero.call import Call
-from dreamserve_dreamzero.canvas import FRAMES_PER_CALL
-from dreamserve_dreamzero.compilation import Compiler
+from dreamserve_dreamzero.checkpoint.loader import Reader, digest, fill
+from dreamserve_dreamzero.checkpoint.spec import Blueprint
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
-from dreamserve_dreamzero.fp8 import probe_fp8
-from dreamserve_dreamzero.guidance import Batched, Sequential, Split
-from dreamserve_dreamzero.loader import Reader, digest, fill
-from dreamserve_dreamzero.network import Network
-from dreamserve_dreamzero.positions import Positions
-from dreamserve_dreamzero.prompts import token_ids
-from dreamserve_dreamzero.sampler import denoise
+from dreamserve_dreamzero.nn.adapters import Adapters
+from dreamserve_dreamzero.nn.attention import choose_kernel, preferring
+from dreamserve_dreamzero.nn.compilation import Compiler
+from dreamserve_dreamzero.nn.fp8 import probe_fp8
+from dreamserve_dreamzero.nn.network import Network
+from dreamserve_dreamzero.nn.passes import Call
+from dreamserve_dreamzero.nn.positions import Positions
+from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
+from dreamserve_dreamzero.robot.prompts import token_ids
+from dreamserve_dreamzero.sampling.guidance import Batched, Sequential, Split
+from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.window import Window
 
 _WINDOW_ARRAYS = ("image", "condition", "latents")

@@ -18,13 +18,13 @@ from dreamserve.policy import (
     View,
 )
 from dreamserve.robot import Observation
-from dreamserve_dreamzero.adapters import Adapters
-from dreamserve_dreamzero.blueprint import Blueprint, read_blueprint
+from dreamserve_dreamzero.checkpoint.spec import Blueprint, read_blueprint
 from dreamserve_dreamzero.memory import working_bytes
 from dreamserve_dreamzero.model import DreamZero
-from dreamserve_dreamzero.network import Network, parameter_bytes
-from dreamserve_dreamzero.prompts import token_ids
-from dreamserve_dreamzero.schedule import make_recipe
+from dreamserve_dreamzero.nn.adapters import Adapters
+from dreamserve_dreamzero.nn.network import Network, parameter_bytes
+from dreamserve_dreamzero.robot.prompts import token_ids
+from dreamserve_dreamzero.sampling.schedule import make_recipe
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from dreamserve.policy import ModelOptions, Policy
-from dreamserve_dreamzero.blueprint import Blueprint, Variant
-from dreamserve_dreamzero.embodiment import read_embodiment
-from dreamserve_dreamzero.network import Network
+from dreamserve_dreamzero.checkpoint.settings import Section, Settings
+from dreamserve_dreamzero.checkpoint.sizes import ImageSizes, Sizes, TextSizes, TransformerSizes, VaeSizes
+from dreamserve_dreamzero.checkpoint.spec import Blueprint, Variant
+from dreamserve_dreamzero.checkpoint.weights import Stored
+from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.policy import DreamZeroPolicy
-from dreamserve_dreamzero.prompts import word_hasher
-from dreamserve_dreamzero.settings import Section, Settings
-from dreamserve_dreamzero.sizes import ImageSizes, Sizes, TextSizes, TransformerSizes, VaeSizes
-from dreamserve_dreamzero.weights import Stored
+from dreamserve_dreamzero.robot.embodiment import read_embodiment
+from dreamserve_dreamzero.robot.prompts import word_hasher
 from dreamserve_dreamzero.window import read_window
 
 # A Franka's joint limits, in radians.

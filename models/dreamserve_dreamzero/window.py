@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dreamserve.policy import Arrays, BlockNeed
-from dreamserve_dreamzero.embodiment import Embodiment
-from dreamserve_dreamzero.settings import Section
-from dreamserve_dreamzero.sizes import Sizes
+from dreamserve_dreamzero.checkpoint.settings import Section
+from dreamserve_dreamzero.checkpoint.sizes import Sizes
+from dreamserve_dreamzero.robot.embodiment import Embodiment
 
 
 @dataclass(frozen=True)

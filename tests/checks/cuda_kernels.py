@@ -15,9 +15,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from dreamserve_dreamzero import compilation
-from dreamserve_dreamzero.positions import Rotary
-from dreamserve_dreamzero.transformer import Context
+from dreamserve_dreamzero.nn import compilation
+from dreamserve_dreamzero.nn.positions import Rotary
+from dreamserve_dreamzero.nn.transformer import Context
 from tests.checks import fake_gpu
 from tests.checks.real_width import DIM, FRAME_TOKENS, HEADS, TOKENS, on_meta
 

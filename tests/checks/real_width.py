@@ -6,11 +6,11 @@ import torch
 
 from dreamserve.families import open_policy
 from dreamserve.policy import Lease, ModelOptions
-from dreamserve_dreamzero.compilation import Compiler
-from dreamserve_dreamzero.fp8 import use_fp8
-from dreamserve_dreamzero.history import History
-from dreamserve_dreamzero.positions import Positions
-from dreamserve_dreamzero.transformer import Context, Transformer
+from dreamserve_dreamzero.nn.compilation import Compiler
+from dreamserve_dreamzero.nn.fp8 import use_fp8
+from dreamserve_dreamzero.nn.history import History
+from dreamserve_dreamzero.nn.positions import Positions
+from dreamserve_dreamzero.nn.transformer import Context, Transformer
 
 BRANCHES, FRAME_TOKENS, TOKENS, DIM, HEADS = 2, 880, 2 * 880 + 25, 5120, 40
 

@@ -12,7 +12,7 @@ from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedu
 
 from dreamserve.policy import Lease
 from dreamserve.runner.dry_run import DryRun
-from dreamserve_dreamzero.history import History
+from dreamserve_dreamzero.nn.history import History
 from tests.checks.real_width import BRANCHES, DIM, FRAME_TOKENS, TOKENS, OneLayer
 
 BUDGETS = {"bfloat16": 1.7e9, "fp8": 2.1e9}

@@ -8,7 +8,7 @@ import pytest
 
 from dreamserve.errors import StartupError
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
-from dreamserve_dreamzero.normalization import Normalizer
+from dreamserve_dreamzero.robot.normalization import Normalizer
 from tests.support.checkpoints import (
     CONF,
     CONFIG,

@@ -20,7 +20,7 @@ from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.model import DreamZero
-from dreamserve_dreamzero.network import Network
+from dreamserve_dreamzero.nn.network import Network
 from tests.support.episodes import DROID, REFERENCE, needs_reference
 
 BFLOAT16 = Placement(torch.device("meta"), torch.bfloat16)

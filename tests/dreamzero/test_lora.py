@@ -15,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
-from dreamserve_dreamzero.lora import LoraLinear
+from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from tests.support.checkpoints import (
     CONF,
     CONFIG,

@@ -13,9 +13,10 @@ from dreamserve.bench.report import format_report
 from dreamserve.bench.suite import run_suite
 from dreamserve.errors import StartupError
 from dreamserve.runner.warmup import warm_up
-from dreamserve_dreamzero import encoders, model
-from dreamserve_dreamzero.compilation import Compiler
-from dreamserve_dreamzero.fp8 import Fp8Linear, quantize
+from dreamserve_dreamzero import model
+from dreamserve_dreamzero.nn import encoders
+from dreamserve_dreamzero.nn.compilation import Compiler
+from dreamserve_dreamzero.nn.fp8 import Fp8Linear, quantize
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, read_tensors, run_alone
 from tests.support.episodes import CHECKPOINTS, DROID, episode, needs_reference
 from tests.support.servers import make_config, serve_process

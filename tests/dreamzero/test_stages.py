@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 
 from dreamserve.step import Journal
 from dreamserve_dreamzero import model as model_module
-from dreamserve_dreamzero.canvas import Layout
+from dreamserve_dreamzero.checkpoint.sizes import VaeSizes
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
-from dreamserve_dreamzero.prompts import token_ids
-from dreamserve_dreamzero.sizes import VaeSizes
-from dreamserve_dreamzero.solver import SIGMAS, TIMESTEPS, Solver
-from dreamserve_dreamzero.vae import Vae
+from dreamserve_dreamzero.nn.vae import Vae
+from dreamserve_dreamzero.robot.canvas import Layout
+from dreamserve_dreamzero.robot.prompts import token_ids
+from dreamserve_dreamzero.sampling.solver import SIGMAS, TIMESTEPS, Solver
 from tests.support.checkpoints import make_runner, prepare, run_alone, run_step
 from tests.support.episodes import DATA, DROID, episode
 

@@ -8,7 +8,7 @@ from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed
 from dreamserve.runner.machine import Machine, imagined_gpus
 from dreamserve.runner.plan import make_plan
-from dreamserve_dreamzero.lora import LoraLinear
+from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference
 from tests.support.servers import make_config, run_forked

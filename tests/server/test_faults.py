@@ -11,7 +11,7 @@ import torch
 from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.table import key_of
-from dreamserve_dreamzero.call import Call
+from dreamserve_dreamzero.nn.passes import Call
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, serve_process, wait_for

@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dreamserve.choices import choose_once
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
-from dreamserve_dreamzero.sizes import TransformerSizes
-from dreamserve_dreamzero.transformer import attend
+from dreamserve_dreamzero.checkpoint.sizes import TransformerSizes
+from dreamserve_dreamzero.nn.transformer import attend
 from dreamserve_dreamzero.window import Window
 
 KERNELS = {

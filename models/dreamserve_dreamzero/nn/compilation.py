@@ -13,7 +13,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 
 from dreamserve.errors import CompileError, one_line
-from dreamserve_dreamzero.transformer import Block, Transformer
+from dreamserve_dreamzero.nn.transformer import Block, Transformer
 
 _HALVES = ("before_attention", "after_attention")
 

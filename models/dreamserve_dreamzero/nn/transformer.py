@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamserve_dreamzero.history import History
-from dreamserve_dreamzero.positions import Rotary
-from dreamserve_dreamzero.sizes import Sizes, TransformerSizes
+from dreamserve_dreamzero.checkpoint.sizes import Sizes, TransformerSizes
+from dreamserve_dreamzero.nn.history import History
+from dreamserve_dreamzero.nn.positions import Rotary
 
 
 class Context(NamedTuple):

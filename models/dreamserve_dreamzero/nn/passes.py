@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dreamserve.policy import Lease
-from dreamserve_dreamzero.guidance import Batched
-from dreamserve_dreamzero.history import History
-from dreamserve_dreamzero.positions import Positions
-from dreamserve_dreamzero.transformer import Context, Transformer
+from dreamserve_dreamzero.nn.history import History
+from dreamserve_dreamzero.nn.positions import Positions
+from dreamserve_dreamzero.nn.transformer import Context, Transformer
+from dreamserve_dreamzero.sampling.guidance import Batched
 
 
 class Call:

@@ -7,11 +7,11 @@ import numpy as np
 
 from dreamserve.errors import StartupError
 from dreamserve.robot import ActionField, Camera, Observation, Robot, StateField
-from dreamserve_dreamzero.canvas import FRAMES_PER_CALL, Layout
+from dreamserve_dreamzero.checkpoint.settings import Section, Settings
+from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
-from dreamserve_dreamzero.normalization import MODES, Normalizer
-from dreamserve_dreamzero.settings import Section, Settings
-from dreamserve_dreamzero.sizes import TEXT_ROWS
+from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout
+from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
 
 log = logging.getLogger(__name__)
 

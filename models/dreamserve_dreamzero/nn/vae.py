@@ -11,8 +11,8 @@ from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
+from dreamserve_dreamzero.checkpoint.sizes import VaeSizes
 from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
-from dreamserve_dreamzero.sizes import VaeSizes
 
 
 class Vae(nn.Module):

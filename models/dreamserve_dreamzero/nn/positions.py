@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamserve_dreamzero.sizes import TransformerSizes
-from dreamserve_dreamzero.solver import TIMESTEPS
+from dreamserve_dreamzero.checkpoint.sizes import TransformerSizes
+from dreamserve_dreamzero.sampling.solver import TIMESTEPS
 from dreamserve_dreamzero.window import Window
 
 

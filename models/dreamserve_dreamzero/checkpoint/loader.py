@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from dreamserve_dreamzero.lora import Delta, Deltas
-from dreamserve_dreamzero.network import Slot
-from dreamserve_dreamzero.weights import Shard, Stored, Tensors
+from dreamserve_dreamzero.checkpoint.lora import Delta, Deltas
+from dreamserve_dreamzero.checkpoint.weights import Shard, Stored, Tensors
+from dreamserve_dreamzero.nn.network import Slot
 
 _BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this bounds the host's memory
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
-from dreamserve_dreamzero.sizes import IMAGE_TOKENS, TEXT_ROWS, ImageSizes, TextSizes
+from dreamserve_dreamzero.checkpoint.sizes import IMAGE_TOKENS, TEXT_ROWS, ImageSizes, TextSizes
 
 CACHED_PROMPTS = 64
 # Not cuDNN, which builds a plan for each length that it has not met, and so would stall the robot on a new prompt.

@@ -10,14 +10,10 @@ import torch
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
-from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
-from dreamserve_dreamzero.embodiment import Embodiment, choose_embodiment, read_embodiment
-from dreamserve_dreamzero.lora import Deltas, check_deltas, split_lora
-from dreamserve_dreamzero.network import Network, is_robot_tensor, linear_layers
-from dreamserve_dreamzero.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
-from dreamserve_dreamzero.settings import Settings
-from dreamserve_dreamzero.sizes import Sizes, read_sizes
-from dreamserve_dreamzero.weights import (
+from dreamserve_dreamzero.checkpoint.lora import Deltas, check_deltas, split_lora
+from dreamserve_dreamzero.checkpoint.settings import Settings
+from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
+from dreamserve_dreamzero.checkpoint.weights import (
     ShardsAbsent,
     Tensors,
     check_tensors,
@@ -25,6 +21,10 @@ from dreamserve_dreamzero.weights import (
     is_plain_wan,
     wan_tensors,
 )
+from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
+from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers
+from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
+from dreamserve_dreamzero.robot.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
 from dreamserve_dreamzero.window import Window, read_window
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamserve_dreamzero.guidance import Batched
-from dreamserve_dreamzero.schedule import SOLVER_STEPS, Schedule, adaptive_skip
-from dreamserve_dreamzero.solver import Solver
+from dreamserve_dreamzero.sampling.guidance import Batched
+from dreamserve_dreamzero.sampling.schedule import SOLVER_STEPS, Schedule, adaptive_skip
+from dreamserve_dreamzero.sampling.solver import Solver
 
 # (solver step, noisy video, noisy actions, rows of branches) -> the flows of video and actions, (rows, ...)
 Predict = Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.settings import Section
-from dreamserve_dreamzero.weights import PREFIX, Stored, Tensors
+from dreamserve_dreamzero.checkpoint.settings import Section
+from dreamserve_dreamzero.checkpoint.weights import PREFIX, Stored, Tensors
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.default\.weight")
 

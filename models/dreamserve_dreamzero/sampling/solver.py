@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from dreamserve_dreamzero.schedule import SOLVER_STEPS
+from dreamserve_dreamzero.sampling.schedule import SOLVER_STEPS
 
 _SHIFT = 5
 _UNSHIFTED = np.linspace(0.999, 0, SOLVER_STEPS + 1)

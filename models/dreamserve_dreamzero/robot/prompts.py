@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError, one_line
-from dreamserve_dreamzero.sizes import TEXT_ROWS
+from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
 
 log = logging.getLogger(__name__)
 

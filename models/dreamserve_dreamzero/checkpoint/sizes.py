@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dreamserve.checkpoint import Shapes
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.settings import Section
+from dreamserve_dreamzero.checkpoint.settings import Section
 
 TEXT_ROWS = 512
 IMAGE_TOKENS = 257

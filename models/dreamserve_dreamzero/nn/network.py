@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dreamserve_dreamzero.encoders import ImageEncoder, TextEncoder
-from dreamserve_dreamzero.fp8 import Fp8Linear, quantize, use_fp8
-from dreamserve_dreamzero.sizes import Sizes
-from dreamserve_dreamzero.transformer import RobotLayers, Transformer
-from dreamserve_dreamzero.vae import Vae
+from dreamserve_dreamzero.checkpoint.sizes import Sizes
+from dreamserve_dreamzero.nn.encoders import ImageEncoder, TextEncoder
+from dreamserve_dreamzero.nn.fp8 import Fp8Linear, quantize, use_fp8
+from dreamserve_dreamzero.nn.transformer import RobotLayers, Transformer
+from dreamserve_dreamzero.nn.vae import Vae
 
 
 class Network(nn.Module):

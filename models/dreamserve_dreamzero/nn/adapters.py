@@ -7,12 +7,12 @@ import torch
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter
-from dreamserve_dreamzero.blueprint import Variant
-from dreamserve_dreamzero.loader import Reader, fill
-from dreamserve_dreamzero.lora import LoraLinear
-from dreamserve_dreamzero.network import linear_layers, parameter_bytes, robot_slots
-from dreamserve_dreamzero.transformer import Transformer
-from dreamserve_dreamzero.weights import PREFIX
+from dreamserve_dreamzero.checkpoint.loader import Reader, fill
+from dreamserve_dreamzero.checkpoint.lora import LoraLinear
+from dreamserve_dreamzero.checkpoint.spec import Variant
+from dreamserve_dreamzero.checkpoint.weights import PREFIX
+from dreamserve_dreamzero.nn.network import linear_layers, parameter_bytes, robot_slots
+from dreamserve_dreamzero.nn.transformer import Transformer
 
 
 def _adapted_layers(

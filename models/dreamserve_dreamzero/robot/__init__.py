@@ -1,0 +1,1 @@
+"""Between a robot and the model: its cameras, state, actions and prompt, as training treated them."""

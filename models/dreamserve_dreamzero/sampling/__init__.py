@@ -1,0 +1,1 @@
+"""From noise to actions: the schedule, the solver and guidance."""
