@@ -210,4 +210,4 @@ def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, mon
     (refs / "main").write_text(commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     assert huggingface_hub.is_offline_mode()
-    assert open_model(NAME).blueprint.tokenize("the cup") == open_model(DROID).blueprint.tokenize("the cup")
+    assert open_model(NAME).spec.tokenize("the cup") == open_model(DROID).spec.tokenize("the cup")

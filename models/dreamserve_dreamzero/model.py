@@ -11,14 +11,14 @@ from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
 from dreamserve_dreamzero.checkpoint.loader import Reader, digest, fill
-from dreamserve_dreamzero.checkpoint.spec import Blueprint
+from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters
 from dreamserve_dreamzero.nn.attention import choose_kernel, preferring
 from dreamserve_dreamzero.nn.compilation import Compiler
 from dreamserve_dreamzero.nn.fp8 import probe_fp8
 from dreamserve_dreamzero.nn.network import Network
-from dreamserve_dreamzero.nn.passes import Call
+from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.robot.prompts import token_ids
@@ -30,8 +30,8 @@ _WINDOW_ARRAYS = ("image", "condition", "latents")
 
 
 class DreamZero(Model):
-    def __init__(self, blueprint: Blueprint, placement: Placement, options: ModelOptions) -> None:
-        self._variants, self._sizes = blueprint.variants, blueprint.sizes
+    def __init__(self, spec: ModelSpec, placement: Placement, options: ModelOptions) -> None:
+        self._variants, self._sizes = spec.variants, spec.sizes
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._cpu_noise, dry = options.noise == "cpu" or device.type != "cuda", options.dry
         self._guidance = Split(placement.rank) if placement.ranks == 2 else Batched()
@@ -42,21 +42,21 @@ class DreamZero(Model):
         )
         self.kernel_choices = {"attention": self._attention}
 
-        self.network = Network(blueprint.sizes, dtype, placement.fp8)
+        self.network = Network(spec.sizes, dtype, placement.fp8)
         self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)
-        self._load(blueprint, placement, dry)
-        self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, blueprint.tokenize)).to(device)
+        self._load(spec, placement, dry)
+        self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, spec.tokenize)).to(device)
         self._positions = {
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
             for name, variant in self._variants.items()
         }
         self.compiler = Compiler(self.network.transformer, attention=self._attention) if placement.compile else None
 
-    def _load(self, blueprint: Blueprint, placement: Placement, dry: bool) -> None:
+    def _load(self, spec: ModelSpec, placement: Placement, dry: bool) -> None:
         with ThreadPoolExecutor(8, "digest") as hashers:
             reader = Reader(hashers, placement.shared_memory)
             if not dry:
-                fill(self.network.slots(), blueprint.tensors, blueprint.merged, reader, self._device)
+                fill(self.network.slots(), spec.tensors, spec.merged, reader, self._device)
             weights = reader.digests()
             self._adapters = Adapters(self.network.transformer, self._variants)
             identities: dict[Adapter, str] = {}
@@ -64,7 +64,7 @@ class DreamZero(Model):
                 reader = Reader(hashers, placement.shared_memory)
                 if name and not dry:
                     self._adapters.load(name, reader, weights, self._device)
-                identities[name] = _identity(blueprint, name, placement, weights, reader.digests())
+                identities[name] = _identity(spec, name, placement, weights, reader.digests())
         self.identities = identities
 
     def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
@@ -105,24 +105,24 @@ class DreamZero(Model):
         with lease.stage("context"):
             context = network.transformer.embed_context(text, kept["image"])
             positions = self._positions[request.adapter]
-            call = Call(network.transformer, positions, self._guidance, lease, context, kept.get("condition"))
+            passes = Passes(network.transformer, positions, self._guidance, lease, context, kept.get("condition"))
         if past and not lease.filled:
             with lease.stage("rebuild"):  # the original commits in their original shapes, so the bits are the same
-                call.commit(kept["latents"][:, :1], 0)
+                passes.commit(kept["latents"][:, :1], 0)
                 for start in range(1, past, window.chunk_frames):
-                    call.commit(kept["latents"][:, start : start + window.chunk_frames], start)
+                    passes.commit(kept["latents"][:, start : start + window.chunk_frames], start)
         with lease.stage("commit"):
-            call.commit(observed, past)
+            passes.commit(observed, past)
         with lease.stage("denoise"):
             predicted, normalized = denoise(
-                call.predictor(context_frames, state),
+                passes.predictor(context_frames, state),
                 self._guidance,
                 noise,
                 sampling["steps"],
                 sampling["guidance_scale"],
                 request.return_video,
             )
-        del call, context  # the decoder needs their memory
+        del passes, context  # the decoder needs their memory
 
         video = None
         if request.return_video and 0 in self._guidance.held:
@@ -187,10 +187,10 @@ def _stretch(pixels: Tensor, repeats: int) -> Tensor:
     return torch.stack([pixels[:, frame] for frame in (0, *order)], 1)
 
 
-def _identity(blueprint: Blueprint, name: Adapter, placement: Placement, *weights: dict[str, str]) -> str:
+def _identity(spec: ModelSpec, name: Adapter, placement: Placement, *weights: dict[str, str]) -> str:
     """Stored journals carry this digest, so its parts are spelled out: a renamed field must not change it."""
-    embodiment, window = blueprint.variants[name].embodiment, blueprint.variants[name].window
-    robot, layout, transformer = embodiment.robot, embodiment.layout, blueprint.sizes.transformer
+    embodiment, window = spec.variants[name].embodiment, spec.variants[name].window
+    robot, layout, transformer = embodiment.robot, embodiment.layout, spec.sizes.transformer
     return digest(
         weights,
         "fp8" if placement.fp8 else f"{8 * placement.dtype.itemsize}-bit",

@@ -18,7 +18,7 @@ from dreamserve.policy import (
     View,
 )
 from dreamserve.robot import Observation
-from dreamserve_dreamzero.checkpoint.spec import Blueprint, read_blueprint
+from dreamserve_dreamzero.checkpoint.spec import ModelSpec, read_spec
 from dreamserve_dreamzero.memory import working_bytes
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.adapters import Adapters
@@ -32,7 +32,7 @@ _BRANCHES = 2
 
 
 def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
-    return DreamZeroPolicy(read_blueprint(checkpoint, options), options)
+    return DreamZeroPolicy(read_spec(checkpoint, options), options)
 
 
 class DreamZeroPolicy(Policy):
@@ -42,14 +42,14 @@ class DreamZeroPolicy(Policy):
     )
     warm_up_sampling = ({"steps": (0, 1)},)  # a pass with both branches and a pass with one, whatever --steps is
 
-    def __init__(self, blueprint: Blueprint, options: ModelOptions) -> None:
-        self.blueprint, self._options = blueprint, options
-        self.robots = {name: variant.embodiment.robot for name, variant in blueprint.variants.items()}
+    def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
+        self.spec, self._options = spec, options
+        self.robots = {name: variant.embodiment.robot for name, variant in spec.variants.items()}
         self.recipe = make_recipe(options.steps)
-        self.assumptions = blueprint.assumptions
+        self.assumptions = spec.assumptions
 
     def footprint(self, placement: Placement) -> Footprint:
-        sizes, variants = self.blueprint.sizes, self.blueprint.variants
+        sizes, variants = self.spec.sizes, self.spec.variants
         network = Network(sizes, placement.dtype, placement.fp8)
         window, branches = variants[None].window, _BRANCHES // placement.ranks
         horizon = max(robot.horizon for robot in self.robots.values())
@@ -66,31 +66,31 @@ class DreamZeroPolicy(Policy):
         )
 
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
-        embodiment = self.blueprint.variants[adapter].embodiment
+        embodiment = self.spec.variants[adapter].embodiment
         text = embodiment.template.replace("{task}", observation.prompt.lower())
         return {
-            "tokens": token_ids(text, self.blueprint.tokenize),
+            "tokens": token_ids(text, self.spec.tokenize),
             "canvases": embodiment.layout.paint(observation.frames),
             "state": embodiment.raw_state(observation),
         }
 
     def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
-        window = self.blueprint.variants[request.adapter].window
+        window = self.spec.variants[request.adapter].window
         return window.blocks(window.past_frames(journal, request.inputs["tokens"]), _BRANCHES // ranks)
 
     def load(self, placement: Placement) -> DreamZero:
         if not self._options.dry and placement.rank == 0:
             self._log_action_ranges()
-        return DreamZero(self.blueprint, placement, self._options)
+        return DreamZero(self.spec, placement, self._options)
 
     def picture(self, request: Request) -> Picture:
-        embodiment = self.blueprint.variants[request.adapter].embodiment
+        embodiment = self.spec.variants[request.adapter].embodiment
         places = zip(embodiment.robot.cameras, embodiment.layout.boxes, strict=True)
         newest = request.inputs["canvases"][-1].copy()  # a view would keep the older ones alive
         return Picture(newest.transpose(1, 2, 0), tuple(View(camera.key, *box) for camera, box in places))
 
     def _log_action_ranges(self) -> None:
-        for adapter, variant in self.blueprint.variants.items():
+        for adapter, variant in self.spec.variants.items():
             embodiment = variant.embodiment
             for field, normalizer, relative in zip(
                 embodiment.robot.actions, embodiment.actions, embodiment.relative, strict=True

@@ -11,7 +11,7 @@ from torch import Tensor
 from dreamserve.policy import ModelOptions, Policy
 from dreamserve_dreamzero.checkpoint.settings import Section, Settings
 from dreamserve_dreamzero.checkpoint.sizes import ImageSizes, Sizes, TextSizes, TransformerSizes, VaeSizes
-from dreamserve_dreamzero.checkpoint.spec import Blueprint, Variant
+from dreamserve_dreamzero.checkpoint.spec import ModelSpec, Variant
 from dreamserve_dreamzero.checkpoint.weights import Stored
 from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.policy import DreamZeroPolicy
@@ -55,7 +55,7 @@ def _untrained(sizes: Sizes, view_height: int, view_width: int, options: ModelOp
     variant = Variant(embodiment, read_window(settings.head, sizes, embodiment))
     slots = Network(sizes, torch.bfloat16).slots()
     tensors = {name: Stored(slot.shape, partial(_random_tensor, name, slot.shape)) for name, slot in slots.items()}
-    return UntrainedPolicy(Blueprint(sizes, tensors, (), {None: variant}, word_hasher(sizes.text.vocab)), options)
+    return UntrainedPolicy(ModelSpec(sizes, tensors, (), {None: variant}, word_hasher(sizes.text.vocab)), options)
 
 
 def _random_tensor(name: str, shape: tuple[int, ...]) -> Tensor:

@@ -39,7 +39,7 @@ class FreeModel(Model):
 
 class FreePolicy(UntrainedPolicy):
     def __init__(self, options):
-        super().__init__(random_14b(ModelOptions(layers=1)).blueprint, options)
+        super().__init__(random_14b(ModelOptions(layers=1)).spec, options)
 
     def footprint(self, placement):
         return Footprint(0, 0, layers=1, block_tokens=1, width=1, window_blocks=14, resting_blocks=10)

@@ -20,27 +20,25 @@ def random(*shape):
 
 
 def on_meta(dtype, fp8):
-    """The blueprint, and its transformer without weights."""
-    blueprint = open_policy("random-14b", ModelOptions(layers=1)).blueprint
+    """The spec, and its transformer without weights."""
+    spec = open_policy("random-14b", ModelOptions(layers=1)).spec
     with torch.device("meta"):
-        transformer = Transformer(blueprint.sizes).to(dtype).requires_grad_(False)
+        transformer = Transformer(spec.sizes).to(dtype).requires_grad_(False)
     if fp8:
         use_fp8(transformer.blocks)
-    return blueprint, transformer
+    return spec, transformer
 
 
 class OneLayer:
     def __init__(self, fp8, frames):
-        blueprint, transformer = on_meta(torch.bfloat16, fp8)
+        spec, transformer = on_meta(torch.bfloat16, fp8)
         self.transformer = transformer.to_empty(device="cpu")
         for parameter in transformer.blocks.parameters():
             parameter.copy_(torch.randn(parameter.shape) / DIM**0.5)
         Compiler(transformer)
 
-        window = blueprint.variants[None].window
-        self.rotary = Positions(blueprint.sizes.transformer, window, 24, torch.device("cpu"), torch.bfloat16).denoise(
-            frames
-        )
+        window = spec.variants[None].window
+        self.rotary = Positions(spec.sizes.transformer, window, 24, torch.device("cpu"), torch.bfloat16).denoise(frames)
         self.tokens, self.time = random(TOKENS, DIM), random(6, DIM)
         self.context = Context(*random(2, BRANCHES, 512, DIM), *random(2, 1, 257, DIM))
         keys, values = random(2, 14, FRAME_TOKENS, DIM)

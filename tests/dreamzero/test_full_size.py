@@ -50,14 +50,14 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
             file.truncate(file.tell() + ends[shard])
 
     opened = open_policy(str(folder), ModelOptions(tokenizer=str(DROID / "tokenizer")))
-    network, tensors = Network(opened.blueprint.sizes, torch.bfloat16), opened.blueprint.tensors
+    network, tensors = Network(opened.spec.sizes, torch.bfloat16), opened.spec.tensors
     slots = network.slots()
     unused = [name for name in tensors if name not in slots]
     assert len(tensors) == 2146 and len(unused) == 16 and all(network.unused().match(name) for name in unused)
     assert sum(math.prod(slot.shape) for slot in slots.values()) == sum(p.numel() for p in network.parameters())
     # So the tests below, and the benchmark, run the released shape.
-    assert opened.blueprint.sizes == policy.blueprint.sizes
-    assert opened.blueprint.variants[None].window == policy.blueprint.variants[None].window
+    assert opened.spec.sizes == policy.spec.sizes
+    assert opened.spec.variants[None].window == policy.spec.variants[None].window
 
 
 @pytest.mark.parametrize("placement", [BFLOAT16, FP8], ids=["bfloat16", "fp8"])

@@ -259,7 +259,7 @@ def test_shards_leave_the_page_cache_where_it_is_the_devices_memory_and_none_is_
     assert {name for name, _ in dropped} == (shards if shared_memory else set())
     assert not any(still_mapped for _, still_mapped in dropped) and not mapped()
 
-    stored = policy.blueprint.tensors["vae.model.conv1.weight"]
+    stored = policy.spec.tensors["vae.model.conv1.weight"]
     tensor = stored.read()
     stored.shard.release(evict=False)
     assert tensor.shape == stored.shape and not mapped()

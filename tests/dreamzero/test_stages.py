@@ -52,12 +52,12 @@ def stages():
             request = prepare(policy, message | {"return_video": True})
             result = run_step(runner, journal, request)
             journal = result.journal
-            kept, negative = journal.arrays, token_ids(NEGATIVE_PROMPT, policy.blueprint.tokenize)
+            kept, negative = journal.arrays, token_ids(NEGATIVE_PROMPT, policy.spec.tokenize)
             mask = np.zeros((4, *kept["condition"].shape[1:]), np.float32)
             mask[:, 0] = 1
             found |= {
                 "canvas": request.inputs["canvases"].transpose(0, 2, 3, 1),
-                "state": policy.blueprint.variants[None].embodiment.normalize_state(request.inputs["state"], 64)[None],
+                "state": policy.spec.variants[None].embodiment.normalize_state(request.inputs["state"], 64)[None],
                 "prompt_tokens": kept["tokens"],
                 "negative_tokens": negative,
                 "prompt_embedding": text(kept["tokens"])[: len(kept["tokens"])],

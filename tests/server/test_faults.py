@@ -11,7 +11,7 @@ import torch
 from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.table import key_of
-from dreamserve_dreamzero.nn.passes import Call
+from dreamserve_dreamzero.nn.passes import Passes
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, serve_process, wait_for
@@ -47,7 +47,7 @@ def test_a_failed_step_costs_only_its_own_blocks(serve, chunks, monkeypatch, fau
     OTHER.play(bystander, [0])
     with monkeypatch.context() as patch:
         if fault is None:  # after its commit has written to the pool
-            patch.setattr(Call, "predictor", raising(RuntimeError("halfway")))
+            patch.setattr(Passes, "predictor", raising(RuntimeError("halfway")))
         for failing, session_id in ((robot, "arm"), (server.robot(), "newcomer")):
             gate.fault = fault
             failing.send(chunks.requests[2] | {"session_id": session_id})
@@ -120,9 +120,9 @@ def test_a_device_lost_between_steps_is_noticed(serve, lingering, monkeypatch):
 
 
 def test_a_warm_up_that_finds_a_wrong_rebuild_never_reports_ready(serve, chunks, monkeypatch):
-    commit = Call.commit
+    commit = Passes.commit
     drift = iter(range(10**6))
-    monkeypatch.setattr(Call, "commit", lambda call, latents, start: commit(call, latents + next(drift) / 1e3, start))
+    monkeypatch.setattr(Passes, "commit", lambda call, latents, start: commit(call, latents + next(drift) / 1e3, start))
     backend = serve(wait=False, warm_up=True).engine.backend
     assert "a rebuilt session's actions differ" in backend.failed.result(PATIENCE)
     assert not backend.ready.done()

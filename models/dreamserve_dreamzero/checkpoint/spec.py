@@ -44,7 +44,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     sizes: Sizes
     tensors: Tensors
     merged: tuple[Deltas, ...]  # added to the tensors as they load
@@ -53,7 +53,7 @@ class Blueprint:
     assumptions: tuple[str, ...] = ()
 
 
-def read_blueprint(checkpoint: Checkpoint, options: ModelOptions) -> Blueprint:
+def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
     settings = Settings.read(checkpoint)
     adapters = {name: Checkpoint(path) for name, path in options.adapters.items()}
     adapter_settings = {name: Settings.read(adapter) for name, adapter in adapters.items()}
@@ -90,7 +90,7 @@ def read_blueprint(checkpoint: Checkpoint, options: ModelOptions) -> Blueprint:
         tokenize = word_hasher(sizes.text.vocab)
     else:
         tokenize = load_tokenizer(find_tokenizer(options.tokenizer, sources), sizes.text.vocab)
-    return Blueprint(
+    return ModelSpec(
         sizes.cut(options.layers) if options.layers else sizes, tensors, merged, variants, tokenize, assumptions
     )
 

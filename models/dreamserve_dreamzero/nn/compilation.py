@@ -13,7 +13,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 
 from dreamserve.errors import CompileError, one_line
-from dreamserve_dreamzero.nn.transformer import Block, Transformer
+from dreamserve_dreamzero.nn.transformer import Transformer, TransformerLayer
 
 _HALVES = ("before_attention", "after_attention")
 
@@ -33,7 +33,9 @@ class Compiler:
         kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
         options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
         self._halves = {
-            name: torch.compile(getattr(Block, name), fullgraph=True, dynamic=False, backend=backend, options=options)
+            name: torch.compile(
+                getattr(TransformerLayer, name), fullgraph=True, dynamic=False, backend=backend, options=options
+            )
             for name in _HALVES
         }
         self._install()

@@ -12,7 +12,7 @@ from dreamserve_dreamzero.nn.transformer import Context, Transformer
 from dreamserve_dreamzero.sampling.guidance import Batched
 
 
-class Call:
+class Passes:
     def __init__(
         self,
         transformer: Transformer,

@@ -78,7 +78,7 @@ class CrossAttention(nn.Module):
         return self.o(text + image.reshape(text.shape))
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     """One layer, as the two halves around its self-attention. Neither half depends on the length of the history."""
 
     def __init__(self, sizes: TransformerSizes) -> None:
@@ -135,7 +135,7 @@ class Transformer(nn.Module):
         self.image_embedding = nn.Sequential(
             nn.LayerNorm(image_dim), *mlp(image_dim, image_dim, dim, nn.GELU()), nn.LayerNorm(dim)
         )
-        self.layers = [Block(sizes) for _ in range(sizes.layers)]
+        self.layers = [TransformerLayer(sizes) for _ in range(sizes.layers)]
         self.blocks = nn.ModuleList(self.layers)
         self.head_modulation = nn.Parameter(torch.empty(2, dim))
         self.head = nn.Linear(dim, 4 * sizes.out_channels)
