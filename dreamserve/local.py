@@ -42,6 +42,7 @@ class LocalPolicy:
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
+        self._check_open()
         asked, _ = openpi.read_request(pack_python(request), self._engine.policy)
         if isinstance(asked, openpi.Reset):
             self._call(self._engine.reset(self._owner, asked.session_ids))
@@ -51,6 +52,7 @@ class LocalPolicy:
 
     def reset(self) -> None:
         """End all the sessions that this policy has stepped. For one, infer {"endpoint": "reset", "session_id": ID}."""
+        self._check_open()
         self._call(self._engine.reset(self._owner))
 
     def close(self) -> None:
@@ -71,11 +73,13 @@ class LocalPolicy:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StepError("the policy has been closed; load it again")
+
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         with self._lock:
-            if self._closed:
-                work.close()
-                raise StepError("the policy has been closed; load it again")
+            self._check_open()
             try:
                 pending = asyncio.run_coroutine_threadsafe(work, self._loop)
                 while not wait([pending], _SIGNAL_SECONDS).done:

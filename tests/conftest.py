@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -31,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(5 * 3600))
         elif item.get_closest_marker("slow") or "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.timeout(1800))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all that torch and transformers have imported
 
 
 @pytest.fixture

@@ -1,4 +1,8 @@
-"""Values that DreamZero was trained with, and that no checkpoint stores."""
+"""Values that DreamZero was trained with, and that no checkpoint stores.
+
+They are copied from NVIDIA's implementation (github.com/dreamzero0/dreamzero at ab790c1), under the Apache License 2.0.
+The latent statistics come to it from Alibaba's Wan2.1 and Wan2.2, under the same licence.
+"""
 
 _HEAD_AND_HANDS = (
     "A multi-view video shows that a robot {task} The video is split into four views: The top-left view shows the"

@@ -22,7 +22,7 @@ from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.robot.prompts import token_ids
-from dreamserve_dreamzero.sampling.guidance import Batched, Sequential, Split
+from dreamserve_dreamzero.sampling.guidance import Guidance, SequentialGuidance, SplitGuidance
 from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.window import Window
 
@@ -34,7 +34,7 @@ class DreamZero(Model):
         self._variants, self._sizes = spec.variants, spec.sizes
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._cpu_noise, dry = options.noise == "cpu" or device.type != "cuda", options.dry
-        self._guidance = Split(placement.rank) if placement.ranks == 2 else Batched()
+        self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
         if placement.fp8 and not dry:
             probe_fp8(device)
         self._attention = choose_kernel(
@@ -141,7 +141,7 @@ class DreamZero(Model):
     def baseline(self) -> Iterator[None]:
         """Eager, and one guidance branch after the other."""
         guidance = self._guidance
-        self._guidance = guidance if isinstance(guidance, Split) else Sequential()
+        self._guidance = guidance if isinstance(guidance, SplitGuidance) else SequentialGuidance()
         try:
             with self.compiler.paused() if self.compiler else nullcontext():
                 yield

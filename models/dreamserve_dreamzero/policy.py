@@ -1,6 +1,8 @@
 """DreamZero as the engine sees it."""
 
+import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -22,7 +24,8 @@ from dreamserve_dreamzero.checkpoint.spec import ModelSpec, read_spec
 from dreamserve_dreamzero.memory import working_bytes
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.adapters import Adapters
-from dreamserve_dreamzero.nn.network import Network, parameter_bytes
+from dreamserve_dreamzero.nn.network import outline, parameter_bytes
+from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.robot.prompts import token_ids
 from dreamserve_dreamzero.sampling.schedule import make_recipe
 
@@ -47,14 +50,17 @@ class DreamZeroPolicy(Policy):
         self.robots = {name: variant.embodiment.robot for name, variant in spec.variants.items()}
         self.recipe = make_recipe(options.steps)
         self.assumptions = spec.assumptions
+        # Resizing is most of what the host adds to a step, so a request's frames are resized side by side.
+        self._painters = ThreadPoolExecutor(FRAMES_PER_CALL, "canvas")
 
     def footprint(self, placement: Placement) -> Footprint:
         sizes, variants = self.spec.sizes, self.spec.variants
-        network = Network(sizes, placement.dtype, placement.fp8)
+        network = outline(sizes, placement.dtype, placement.fp8)
         window, branches = variants[None].window, _BRANCHES // placement.ranks
         horizon = max(robot.horizon for robot in self.robots.values())
+        adapter_bytes = Adapters(copy.deepcopy(network.transformer), variants).added_bytes if len(variants) > 1 else 0
         return Footprint(
-            weight_bytes=parameter_bytes(network) + Adapters(network.transformer, variants).added_bytes,
+            weight_bytes=parameter_bytes(network) + adapter_bytes,
             working_bytes=working_bytes(sizes, window, horizon, placement.dtype.itemsize),
             layers=sizes.transformer.layers,
             block_tokens=window.frame_tokens,
@@ -70,7 +76,7 @@ class DreamZeroPolicy(Policy):
         text = embodiment.template.replace("{task}", observation.prompt.lower())
         return {
             "tokens": token_ids(text, self.spec.tokenize),
-            "canvases": embodiment.layout.paint(observation.frames),
+            "canvases": embodiment.layout.paint(observation.frames, self._painters.map),
             "state": embodiment.raw_state(observation),
         }
 
@@ -88,6 +94,9 @@ class DreamZeroPolicy(Policy):
         places = zip(embodiment.robot.cameras, embodiment.layout.boxes, strict=True)
         newest = request.inputs["canvases"][-1].copy()  # a view would keep the older ones alive
         return Picture(newest.transpose(1, 2, 0), tuple(View(camera.key, *box) for camera, box in places))
+
+    def close(self) -> None:
+        self._painters.shutdown()
 
     def _log_action_ranges(self) -> None:
         for adapter, variant in self.spec.variants.items():

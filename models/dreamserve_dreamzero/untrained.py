@@ -13,7 +13,7 @@ from dreamserve_dreamzero.checkpoint.settings import Section, Settings
 from dreamserve_dreamzero.checkpoint.sizes import ImageSizes, Sizes, TextSizes, TransformerSizes, VaeSizes
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec, Variant
 from dreamserve_dreamzero.checkpoint.weights import Stored
-from dreamserve_dreamzero.nn.network import Network
+from dreamserve_dreamzero.nn.network import outline
 from dreamserve_dreamzero.policy import DreamZeroPolicy
 from dreamserve_dreamzero.robot.embodiment import read_embodiment
 from dreamserve_dreamzero.robot.prompts import word_hasher
@@ -52,9 +52,10 @@ def _untrained(sizes: Sizes, view_height: int, view_width: int, options: ModelOp
     sizes = sizes.cut(options.layers) if options.layers else sizes
     settings = _droid_settings(view_height, view_width)
     embodiment = read_embodiment(settings, "oxe_droid", None)
-    variant = Variant(embodiment, read_window(settings.head, sizes, embodiment))
-    slots = Network(sizes, torch.bfloat16).slots()
-    tensors = {name: Stored(slot.shape, partial(_random_tensor, name, slot.shape)) for name, slot in slots.items()}
+    variant = Variant(embodiment, read_window(settings, sizes, embodiment))
+    tensors = {
+        name: Stored(shape, partial(_random_tensor, name, shape)) for name, shape in outline(sizes).shapes.items()
+    }
     return UntrainedPolicy(ModelSpec(sizes, tensors, (), {None: variant}, word_hasher(sizes.text.vocab)), options)
 
 

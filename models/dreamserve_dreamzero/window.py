@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dreamserve.policy import Arrays, BlockNeed
-from dreamserve_dreamzero.checkpoint.settings import Section
+from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes
 from dreamserve_dreamzero.robot.embodiment import Embodiment
 
@@ -58,16 +58,15 @@ class Window:
         return BlockNeed(total=context * branches, reused=past * branches, kept=kept * branches)
 
 
-def read_window(head: Section, sizes: Sizes, embodiment: Embodiment) -> Window:
+def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Window:
+    head = settings.head
     head.require(tiled=False, decouple_inference_noise=False)
     config = head["diffusion_model_cfg"]
     chunk_frames = head.count("num_frame_per_block")
     config.require(
         num_frame_per_block=chunk_frames, num_state_per_block=1, num_action_per_block=embodiment.robot.horizon
     )
-    height, width = embodiment.layout.size
-    if "target_video_height" in head and "target_video_width" in head:
-        height, width = head.count("target_video_height"), head.count("target_video_width")
+    height, width = settings.target_size or embodiment.layout.size
     window = Window(
         config.count("max_chunk_size"), chunk_frames, head.count("num_frames"), height, width, sizes.vae.stride
     )

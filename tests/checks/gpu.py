@@ -70,12 +70,12 @@ def fp8(device):
 
 
 def repeat(device):
-    """Two processes, each compiling two layers of the real width from empty caches, give the same bits."""
+    """Two processes, each compiling ten layers of the real width from empty caches, give the same bits."""
     digests, texts = [], []
     for _ in range(2):
         with tempfile.TemporaryDirectory() as cache:
             caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
-            figures, text = bench(device, "--layers", 2, "--windows", 1, "--robots", 0, **caches)
+            figures, text = bench(device, "--layers", 10, "--windows", 1, "--robots", 0, **caches)
         if figures is None:
             return 1, text
         digests += [figures[name]["actions_sha256"] for name in ("kept", "rebuilt")]

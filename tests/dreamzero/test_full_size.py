@@ -6,6 +6,7 @@ import shutil
 import struct
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from statistics import mean
 
 import numpy as np
@@ -30,6 +31,11 @@ FP8 = Placement(torch.device("meta"), torch.bfloat16, fp8=True)
 @pytest.fixture(scope="module")
 def policy():
     return open_policy("random-14b", ModelOptions(dry=True))
+
+
+@cache
+def costliest_window(policy, placement):
+    return count_window(policy, placement, rebuild=True, video=True)
 
 
 @needs_reference
@@ -62,7 +68,7 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
 
 @pytest.mark.parametrize("placement", [BFLOAT16, FP8], ids=["bfloat16", "fp8"])
 def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy, placement):
-    calls = count_window(policy, placement, rebuild=True, video=True)
+    calls = costliest_window(policy, placement)
     assert len(calls) == 4
     for call in calls:
         assert call.flops["denoise"] > 7e14
@@ -73,7 +79,8 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
 
 def test_the_counted_work(policy):
     calls = count_window(policy, BFLOAT16)
-    kept, rebuilt = (mean(call.tflop for call in run) for run in (calls, count_window(policy, BFLOAT16, rebuild=True)))
+    kept = mean(call.tflop for call in calls)
+    rebuilt = kept + mean(call.flops["rebuild"] / 1e12 for call in costliest_window(policy, BFLOAT16))
     print(f"{kept:.0f} TFLOP a call, {rebuilt / kept - 1:.1%} more with rebuilds")
     print(f"the VAE's share of the first call: {calls[0].flops['vae'] / 1e12:.0f}")
     assert 850 < kept <= 890
@@ -111,3 +118,8 @@ def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
     monkeypatch.setattr(DreamZero, "step", measured_step)
     count_window(policy, BFLOAT16)
     assert 6e6 < max(sizes) < 7e6  # which leaves a megabyte for a reply's video
+
+
+def test_layers_cuts_the_vae_too():
+    first, later = count_window(open_policy("random-14b", ModelOptions(dry=True, layers=1, steps="0")), BFLOAT16)[:2]
+    assert first.flops["vae"] < 4e12 and later.flops["vae"] < 4e12  # whole, it takes 20 and 10

@@ -1,5 +1,6 @@
 """The real command in a process of its own, forked from one that has done the imports, which take seconds."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ _FORKS.set_forkserver_preload(["dreamserve.bench.suite", "dreamserve_dreamzero.u
 def _run(arguments, stdout, stderr, prelude):
     for descriptor, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    gc.freeze()
     exec(textwrap.dedent(prelude), {})
     from dreamserve.cli import main
 

@@ -17,6 +17,10 @@ from dreamserve_dreamzero.nn.network import Slot
 _BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this bounds the host's memory
 
 
+class _Progress(tqdm):
+    monitor_interval = 0  # or its thread would outlive the model
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -66,7 +70,9 @@ def fill(
 ) -> None:
     wanted = {name: stored for name, stored in tensors.items() if name in slots}
     total = sum(math.prod(stored.shape) for stored in wanted.values())
-    with tqdm(desc="loading weights", total=total, unit=" parameters", unit_scale=True, delay=1, mininterval=1) as bar:
+    with _Progress(
+        desc="loading weights", total=total, unit=" parameters", unit_scale=True, delay=1, mininterval=1
+    ) as bar:
         for name, stored in wanted.items():
             tensor = reader.read(name, stored)
             for layer, deltas in enumerate(merged):

@@ -63,6 +63,13 @@ class Settings:
     training: Section  # conf.yaml
     metadata: Section  # metadata.json, by embodiment
 
+    @property
+    def target_size(self) -> tuple[int, int] | None:
+        """The height and width to which the canvas is resized, where the model does that."""
+        if "target_video_height" in self.head and "target_video_width" in self.head:
+            return self.head.count("target_video_height"), self.head.count("target_video_width")
+        return None
+
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Settings":
         def section(file: str, values: Any) -> Section:

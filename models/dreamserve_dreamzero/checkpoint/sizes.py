@@ -54,6 +54,7 @@ class VaeSizes:
     wan22: bool = False
     dim: int = 96
     decoder_dim: int = 96
+    residual_blocks: int = 10  # in the encoder
 
     @property
     def channels(self) -> int:
@@ -84,6 +85,7 @@ class Sizes:
             transformer=replace(self.transformer, layers=min(layers, self.transformer.layers)),
             text=replace(self.text, layers=min(layers, self.text.layers)),
             image=replace(self.image, layers=min(layers + 1, self.image.layers)),
+            vae=replace(self.vae, residual_blocks=min(layers, self.vae.residual_blocks)),
         )
 
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
-
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
@@ -22,7 +20,7 @@ from dreamserve_dreamzero.checkpoint.weights import (
     wan_tensors,
 )
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
-from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers
+from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers, outline
 from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
 from dreamserve_dreamzero.robot.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
 from dreamserve_dreamzero.window import Window, read_window
@@ -68,14 +66,13 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
         assumptions = ("There are no shards to read, so the standard Wan, UMT5 and CLIP sizes are assumed.",)
 
     sizes = read_sizes(settings.head, {name: stored.shape for name, stored in tensors.items()})
-    network = Network(sizes, torch.bfloat16)
-    expected = {name: slot.shape for name, slot in network.slots().items()}
+    network = outline(sizes)
     for deltas in merged:
-        check_deltas(checkpoint.name, deltas, expected)
+        check_deltas(checkpoint.name, deltas, network.shapes)
     if tensors:
-        check_tensors(" on ".join(source.name for source in sources), tensors, expected, network.unused())
+        check_tensors(" on ".join(source.name for source in sources), tensors, network.shapes, network.unused())
 
-    variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings.head, sizes, embodiment))}
+    variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings, sizes, embodiment))}
     for name, own in zip(adapters, adapter_embodiments, strict=True):
         variants[name] = _read_adapter(adapters[name], adapter_settings[name], own, network, variants[None].window)
         if any(merged) and not _is_adapter_only(adapter_settings[name]):
@@ -97,9 +94,11 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
 
 def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> list[Embodiment]:
     """For the served model, then each adapter. Each option applies to those that need it, or else to the model."""
-    choose = [len(settings.metadata.values) > 1 for settings in all_settings]
-    choose[0] |= not any(choose)
-    names = [choose_embodiment(s, options.embodiment if c else None) for s, c in zip(all_settings, choose, strict=True)]
+    with_a_choice = [settings for settings in all_settings if len(settings.metadata.values) > 1] or all_settings[:1]
+    names = [
+        choose_embodiment(settings, options.embodiment if settings in with_a_choice else None)
+        for settings in all_settings
+    ]
     unknown = [name for name in names if name not in PROMPT_TEMPLATES]
     templated = (unknown or names)[0]
     if options.prompt_template and len(set(unknown)) > 1:
@@ -171,14 +170,14 @@ def _read_adapter(
     tensors, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
     if not deltas:
         raise StartupError(f"{checkpoint.name} has no LoRA tensors; serve it as the model instead of with --adapter")
-    expected = {name: slot.shape for name, slot in network.slots().items()}
+    expected = network.shapes
     adaptable = {f"{name}.weight" for _, names in linear_layers(network.transformer) for name in names}
     check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
     present = {name: shape for name, shape in expected.items() if name in tensors or is_robot_tensor(name)}
     check_tensors(checkpoint.name, tensors, present, network.unused())
 
     own = read_sizes(settings.head, expected)
-    window = read_window(settings.head, own, embodiment)
+    window = read_window(settings, own, embodiment)
     shape = replace(window, height=base.height, width=base.width)
     same_sizes = (own.transformer, own.vae) == (network.sizes.transformer, network.sizes.vae)
     if not same_sizes or shape != base or window.frame_tokens != base.frame_tokens:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,23 +18,31 @@ PREFIX = "action_head."
 
 
 class Shard:
-    """A safetensors file, or a .pth file. That is mapped from its first use until `release`."""
+    """A safetensors file or a .pth file, open from its first use until `release`."""
 
     def __init__(self, checkpoint: Checkpoint, file: str) -> None:
         self._checkpoint, self._file = checkpoint, file
-        self._mapped: Mapping[str, Tensor] | None = None
+        self._opened = ExitStack()
+        self._read: Callable[[str], Tensor] | None = None
 
     def read(self, name: str) -> Tensor:
+        self._read = self._read or self._open()
+        with ExitStack() as on_error:  # so that the checkpoint words the error
+            on_error.push(self._opened)
+            tensor = self._read(name)
+            on_error.pop_all()
+        return tensor
+
+    def _open(self) -> Callable[[str], Tensor]:
         if not self._file.endswith(".pth"):
-            with self._checkpoint.open_shard(self._file) as tensors:
-                return tensors.get_tensor(name)
-        if self._mapped is None:
-            self._mapped = _pickled(self._checkpoint.path(self._file))
-        return self._mapped[name].detach().clone()  # an upload straight from a mapping is slow where memory is shared
+            return self._opened.enter_context(self._checkpoint.open_shard(self._file)).get_tensor
+        mapped = _pickled(self._checkpoint.path(self._file))
+        return lambda name: mapped[name].detach().clone()  # an upload straight from a mapping is slow on shared memory
 
     def release(self, evict: bool) -> None:
         """With `evict`, drop the file from the page cache too."""
-        self._mapped = None
+        self._read = None
+        self._opened.close()
         if evict:
             with suppress(OSError), self._checkpoint.path(self._file).open("rb") as file:
                 with suppress(OSError):  # some read-only file systems refuse it

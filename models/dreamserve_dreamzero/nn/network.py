@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -46,10 +47,20 @@ class Network(nn.Module):
             **dict(_renamed("vae.model.", self.vae.wan, _vae_names(self.sizes.vae.wan22))),
         }
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: slot.shape for name, slot in self.slots().items()}
+
     def unused(self) -> re.Pattern[str]:
         """The tensors that a checkpoint has and inference does not use."""
         last = self.sizes.image.layers - 1
         return re.compile(rf"image_encoder\.model\.(log_scale$|visual\.(head$|post_norm\.|transformer\.{last}\.))")
+
+
+@lru_cache(maxsize=8)
+def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, fp8: bool = False) -> Network:
+    """A network that is never allocated or changed, to read shapes and sizes from."""
+    return Network(sizes, dtype, fp8)
 
 
 def parameter_bytes(module: nn.Module) -> int:

@@ -9,7 +9,7 @@ from dreamserve.policy import Lease
 from dreamserve_dreamzero.nn.history import History
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.nn.transformer import Context, Transformer
-from dreamserve_dreamzero.sampling.guidance import Batched
+from dreamserve_dreamzero.sampling.guidance import Guidance
 
 
 class Passes:
@@ -17,7 +17,7 @@ class Passes:
         self,
         transformer: Transformer,
         positions: Positions,
-        guidance: Batched,
+        guidance: Guidance,
         lease: Lease,
         context: list[Context],
         condition: Tensor | None,

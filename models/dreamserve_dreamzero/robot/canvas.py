@@ -1,7 +1,6 @@
 """Puts the cameras' views together as the one picture that the model sees."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 FRAMES_PER_CALL = 4
-# Resizing is most of what the host adds to a step, so a request's frames are resized side by side.
-_PAINTERS = ThreadPoolExecutor(FRAMES_PER_CALL, "canvas")
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Layout:
             return [(0, h, w, h), (w, h, w, h), (0, 0, 2 * w, h)]
         return [(0, 0, w, h), (0, h, w, h), (w, 0, w, h)][: self.views]
 
-    def paint(self, views: Sequence[np.ndarray]) -> np.ndarray:
+    def paint(self, views: Sequence[np.ndarray], map: Callable[..., Iterable[None]] = map) -> np.ndarray:
         """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""
         canvas = np.zeros((len(views[0]), 3, *self.size), np.uint8)
 
@@ -44,7 +41,7 @@ class Layout:
                 for column in range(repeats):
                     canvas[index, :, top : top + height, left + column : left + width : repeats] = view
 
-        list(_PAINTERS.map(paint_frame, range(len(canvas))))
+        list(map(paint_frame, range(len(canvas))))
         return canvas
 
     def _resize(self, frame: np.ndarray) -> np.ndarray:

@@ -159,9 +159,8 @@ def _only(transforms: dict[str, list[Section]], kind: str, training: Section) ->
 
 
 def _read_camera(key: str, settings: Settings, metadata: Section) -> Camera:
-    head = settings.head
-    if "target_video_height" in head and "target_video_width" in head:
-        return Camera(key, head.count("target_video_height"), head.count("target_video_width"))
+    if settings.target_size:
+        return Camera(key, *settings.target_size)
     video = metadata["modalities"]["video"][key.removeprefix("video.")]
     match video.get("resolution", list):
         case [int(width), int(height)]:

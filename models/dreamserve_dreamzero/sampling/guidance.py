@@ -10,11 +10,11 @@ Pass = Callable[[slice], Tensor]  # rows of the branches held here -> their flow
 _FIRST, _SECOND = slice(0, 1), slice(1, 2)
 
 
-class Batched:
+class Guidance:
     """Both branches in one pass."""
 
-    held: tuple[int, ...] = (0, 1)
-    batches: tuple[slice, ...] = (slice(0, 2),)
+    held: tuple[int, ...] = (0, 1)  # the branches that this device runs
+    batches: tuple[slice, ...] = (slice(0, 2),)  # the rows of each pass
 
     def both(self, run: Pass) -> Tensor:
         return torch.cat([run(rows) for rows in self.batches])
@@ -28,13 +28,13 @@ class Batched:
         return run(_FIRST)[0]
 
 
-class Sequential(Batched):
+class SequentialGuidance(Guidance):
     """One branch after the other: the benchmark's baseline."""
 
     batches = (_FIRST, _SECOND)
 
 
-class Split(Batched):
+class SplitGuidance(Guidance):
     """One branch on each of two ranks. Both advance the same solver, so only the flows cross between them."""
 
     batches = (_FIRST,)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamserve_dreamzero.sampling.guidance import Batched
+from dreamserve_dreamzero.sampling.guidance import Guidance
 from dreamserve_dreamzero.sampling.schedule import SOLVER_STEPS, Schedule, adaptive_skip
 from dreamserve_dreamzero.sampling.solver import Solver
 
@@ -18,7 +18,7 @@ Predict = Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]
 
 def denoise(
     predict: Predict,
-    guidance: Batched,
+    guidance: Guidance,
     noise: tuple[Tensor, Tensor],
     schedule: Schedule,
     scale: float,
