@@ -93,6 +93,7 @@ class Config:
     prompt_template: str | None = _setting(
         _text, "for a new robot: its training sentence, with {task}", runs_model=True
     )
+    layout: str | None = _setting(_one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True)
     base: str | None = _setting(_text, "the base of an adapter-only checkpoint", runs_model=True)
     adapter: Mapping[str, str] | None = _setting(_adapters, "NAME=PATH of a fine-tune; repeatable", runs_model=True)
     steps: str | None = _setting(_text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True)
@@ -158,6 +159,7 @@ class Config:
             tokenizer=self.tokenizer,
             embodiment=self.embodiment,
             prompt_template=self.prompt_template,
+            layout=self.layout,
             base=self.base,
             adapters=self.adapter or {},
             noise="cpu" if self.noise == "cpu" else None,

@@ -35,6 +35,7 @@ class ModelOptions:
     layers: int | None = None  # cut the depth, for benchmarks on small machines
     dry: bool = False  # only describe and count: download no weights or tokenizer, and expect the meta device
     attention: str | None = None  # the kernel: flash, cudnn, efficient or math
+    layout: str | None = None  # how training joined the cameras' views: grid or row
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class Camera:
     width: int
     aliases: tuple[str, ...] = ()
     optional: bool = False  # black when absent
+    other_sizes: tuple[tuple[int, int], ...] = ()  # (height, width) that the policy also takes, and gets as they came
 
 
 @dataclass(frozen=True)

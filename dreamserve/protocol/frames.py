@@ -37,16 +37,25 @@ def read_frames(key: str, value: Any, camera: Camera, used: int, conversions: Co
     if count > used:
         conversions["older frames"] = f"{count} frames a camera came; only the newest {used} are used"
 
-    frames = np.empty((min(count, used), camera.height, camera.width, 3), np.uint8)
-    for target, frame in zip(frames, newest, strict=True):
-        if frame.shape != target.shape:
+    frames: list[np.ndarray] = []
+    for frame in newest:
+        size = frames[0].shape[:2] if frames else _size_for(frame, camera)
+        if frame.shape[:2] != size:
             conversions[f"resized {key}"] = (
                 f"{key!r} is {frame.shape[0]}x{frame.shape[1]}, and is scaled and padded to "
-                f"{camera.height}x{camera.width} after any letterbox bars are removed"
+                f"{size[0]}x{size[1]} after any letterbox bars are removed"
             )
-            frame = _fit(frame, camera.height, camera.width)
-        target[:] = frame
-    return frames, count
+            frame = _fit(frame, *size)
+        frames.append(frame)
+    return np.stack(frames), count
+
+
+def _size_for(frame: np.ndarray, camera: Camera) -> tuple[int, ...]:
+    """The frame's own, if the policy takes it; else one of the same aspect, which needs no bars; else the camera's."""
+    sizes, (height, width) = [(camera.height, camera.width), *camera.other_sizes], frame.shape[:2]
+    if (height, width) in sizes:
+        return height, width
+    return next((size for size in sizes if size[0] * width == size[1] * height), sizes[0])
 
 
 def _check_count(key: str, count: int) -> None:
