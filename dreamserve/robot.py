@@ -49,6 +49,10 @@ class Robot:
     prompt_aliases: tuple[str, ...] = ()  # shell patterns, tried in order
     # Another numbering of the cameras, as {key sent: key meant}. It applies when the first camera's key is absent.
     renumbering: Mapping[str, str] = field(default_factory=dict)
+    # The control steps, relative to now and oldest first, whose frames a request carries once the episode is a chunk
+    # old. Empty: the present frame alone.
+    frame_offsets: tuple[int, ...] = ()
+    may_overlap: bool = False  # whether a client may ask again while it is still playing the last chunk
 
     @property
     def chunk_seconds(self) -> float:
@@ -87,6 +91,8 @@ class Robot:
             "name": self.name,
             "inputs": cameras | state | prompt,
             "frames_used": self.frames,
+            "frame_offsets": list(self.frame_offsets),
+            "may_overlap": self.may_overlap,
             "actions": {
                 "shape": [self.horizon, len(self.action_columns)],
                 "columns": self.action_columns,

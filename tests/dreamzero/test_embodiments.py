@@ -8,6 +8,7 @@ import pytest
 
 from dreamserve.errors import StartupError
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
+from dreamserve_dreamzero.robot.canvas import frame_offsets
 from dreamserve_dreamzero.robot.normalization import Normalizer
 from tests.support.checkpoints import (
     CONF,
@@ -140,3 +141,15 @@ def test_a_relative_action_without_its_state_is_refused(tmp_path):
         conf["relative_action_keys"].append("robot_velocity")
     with pytest.raises(StartupError, match=r"no state\.robot_velocity"):
         open_model(folder)
+
+
+@pytest.mark.parametrize(("name", "offsets"), [("droid", [-23, -16, -8, 0]), ("agibot", [-47, -32, -16, 0])])
+def test_a_robot_says_which_frames_to_send(name, offsets):
+    described = open_model(CHECKPOINTS / name).robots[None].describe()
+    assert (described["frame_offsets"], described["may_overlap"]) == (offsets, True)
+
+
+def test_the_frames_span_the_last_chunk_at_any_horizon():
+    for horizon in range(1, 65):
+        offsets = frame_offsets(horizon)
+        assert (offsets[0], offsets[-1], len(offsets)) == (1 - horizon, 0, min(horizon, 4))

@@ -10,6 +10,13 @@ import torch.nn.functional as F
 FRAMES_PER_CALL = 4
 
 
+def frame_offsets(horizon: int) -> tuple[int, ...]:
+    """Training spreads a chunk's frames evenly over its actions. So does NVIDIA's client, which for 24 actions sends
+    -23, -16, -8 and 0: it stops short of -24, the frame that the last request ended with."""
+    gaps = FRAMES_PER_CALL - 1
+    return tuple(sorted({-min(horizon * gap // gaps, horizon - 1) for gap in range(FRAMES_PER_CALL)}))
+
+
 @dataclass(frozen=True)
 class Layout:
     views: int

@@ -10,7 +10,7 @@ from dreamserve.robot import ActionField, Camera, Observation, Robot, StateField
 from dreamserve_dreamzero.checkpoint.settings import Section, Settings
 from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
-from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout
+from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout, frame_offsets
 from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
 
 log = logging.getLogger(__name__)
@@ -117,16 +117,19 @@ def read_embodiment(settings: Settings, name: str, template: str | None) -> Embo
         actions.append(ActionField(short, normalizer.width, state_key))
 
     language = Section(training.get("modality_configs", dict, {}).get(name, {}).get("language", {}), training.file)
+    horizon = settings.head.count("action_horizon")
     robot = Robot(
         name=name,
         cameras=cameras,
         state=state,
         actions=tuple(actions),
-        horizon=settings.head.count("action_horizon"),
+        horizon=horizon,
         fps=metadata["modalities"]["video"][views[0].removeprefix("video.")].get("fps", float),
         frames=FRAMES_PER_CALL,
         action_space=_action_space(actions[0].name),
         prompt_aliases=(*language.get("modality_keys", list, []), "annotation.*"),
+        frame_offsets=frame_offsets(horizon),
+        may_overlap=True,  # the history holds frames and no actions, so it assumes nothing about what was played
     )
     return Embodiment(
         robot=_with_droid_keys(robot) if name == "oxe_droid" else robot,
