@@ -191,12 +191,14 @@ def _identity(spec: ModelSpec, name: Adapter, placement: Placement, *weights: di
     """Stored journals carry this digest, so its parts are spelled out: a renamed field must not change it."""
     embodiment, window = spec.variants[name].embodiment, spec.variants[name].window
     robot, layout, transformer = embodiment.robot, embodiment.layout, spec.sizes.transformer
+    # A camera that also takes the target size goes by that one, as it does in stored journals.
+    cameras = [(c.key, *(c.other_sizes[0] if c.other_sizes else (c.height, c.width))) for c in robot.cameras]
     return digest(
         weights,
         "fp8" if placement.fp8 else f"{8 * placement.dtype.itemsize}-bit",
         (transformer.heads, transformer.eps),
         (window.calls, window.chunk_frames, window.clip_frames, window.height, window.width, robot.horizon),
-        (layout.crop, layout.boxes, [(camera.key, camera.height, camera.width) for camera in robot.cameras]),
+        (layout.crop, layout.boxes, cameras),
         [(normalizer.mode, normalizer.statistics) for normalizer in (*embodiment.state, *embodiment.actions)],
         (embodiment.relative, embodiment.template),
     )

@@ -25,7 +25,7 @@ def test_droid_episode(droid, name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive", "wan22", "agibot", "yam"),
+        *("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive", "wan22", "wan22-native", "agibot", "yam"),
         pytest.param("footage", marks=[needs_reference, pytest.mark.slow]),
     ],
 )
@@ -69,3 +69,9 @@ def test_the_demo_holds_the_pose_and_says_that_it_is_untrained(serve, chunks):
     # It is the real model all the same: the prompt reaches the actions.
     other = server.robot().ask(chunks.requests[0] | {"seed": 0, "prompt": "wave"})["actions"]
     assert not np.array_equal(other, replies[0])
+
+
+def test_wan22_asks_for_the_size_that_it_was_trained_on(serve):
+    server = serve(episode("wan22").checkpoint)
+    assert list(server.robot().handshake["image_resolution"]) == [180, 320]
+    assert server.status()["robot"]["inputs"][LEFT]["shape"] == [180, 320, 3]

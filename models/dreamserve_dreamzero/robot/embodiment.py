@@ -162,12 +162,13 @@ def _only(transforms: dict[str, list[Section]], kind: str, training: Section) ->
 
 
 def _read_camera(key: str, settings: Settings, metadata: Section) -> Camera:
-    if settings.target_size:
-        return Camera(key, *settings.target_size)
-    video = metadata["modalities"]["video"][key.removeprefix("video.")]
+    """Training took frames at the metadata's size. NVIDIA's server takes them at the target size, where one is set."""
+    video, target = metadata["modalities"]["video"][key.removeprefix("video.")], settings.target_size
+    if target and "resolution" not in video:
+        return Camera(key, *target)
     match video.get("resolution", list):
-        case [int(width), int(height)]:
-            return Camera(key, height, width)
+        case [int(width), int(height)] if width > 0 and height > 0:
+            return Camera(key, height, width, other_sizes=(target,) if target and target != (height, width) else ())
     video.fail("resolution", "is not [width, height]")
 
 
