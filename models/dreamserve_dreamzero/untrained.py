@@ -82,6 +82,7 @@ def _droid_settings(view_height: int, view_width: int) -> Settings:
         "num_frames": 33,
         "num_frame_per_block": 2,
         "action_horizon": 24,
+        "vae_cfg": {"_target_": "WanVideoVAE"},
         "diffusion_model_cfg": {"max_chunk_size": 4, "frame_seqlen": view_height // 8 * (view_width // 8)},
     }
     modes = dict.fromkeys(state + actions, "min_max")

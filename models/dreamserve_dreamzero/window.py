@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dreamserve.errors import StartupError
 from dreamserve.policy import Arrays, BlockNeed
 from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes
@@ -71,9 +72,7 @@ def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Win
         config.count("max_chunk_size"), chunk_frames, head.count("num_frames"), height, width, sizes.vae.stride
     )
 
-    patch = 2 * window.stride
-    if height % patch or width % patch or window.frame_tokens != config.count("frame_seqlen"):
-        config.fail("frame_seqlen", f"does not match a canvas of {height}x{width} in patches of {patch}")
+    _check_size(window, settings)
     if window.clip_frames % 4 != 1 or window.clip_frames // 4 + 1 < chunk_frames:
         head.fail("num_frames", f"is {window.clip_frames}; expected 4n + 1, and at least one chunk")
     for key, normalizers, room in (
@@ -83,3 +82,27 @@ def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Win
         if (columns := sum(normalizer.width for normalizer in normalizers)) > room:
             head.fail(key, f"leaves {room} columns, and the robot has {columns}")
     return window
+
+
+def _check_size(window: Window, settings: Settings) -> None:
+    head, patch = settings.head, 2 * window.stride
+    size = f"{window.height}x{window.width}"
+    for side, pixels in (("height", window.height), ("width", window.width)):
+        if pixels % patch == 0:
+            continue
+        if not settings.target_size:
+            source = f"{settings.training.file}: VideoResize makes a canvas of {size}"
+        elif "target_video_height" in head and "target_video_width" in head:
+            source = f"{head.file}: target_video_height and target_video_width are {size}"
+        else:
+            source = f"{head.file}: without target_video_height and target_video_width, training resizes to {size}"
+        latents = pixels / window.stride
+        problem = f"an odd latent {side} of {latents:g}" if latents.is_integer() else f"no whole latent {side}"
+        raise StartupError(
+            f"{source}, which gives {problem}. NVIDIA's inference crashes on that too; train at a size whose sides "
+            f"are multiples of {patch}, such as 160x320"
+        )
+    if window.frame_tokens != settings.frame_tokens:
+        head["diffusion_model_cfg"].fail(
+            "frame_seqlen", f"is {settings.frame_tokens}, but a canvas of {size} makes {window.frame_tokens} tokens"
+        )

@@ -64,10 +64,20 @@ class Settings:
     metadata: Section  # metadata.json, by embodiment
 
     @property
+    def wan22(self) -> bool:
+        return self.head["vae_cfg"].target == "WanVideoVAE38"
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.head["diffusion_model_cfg"].count("frame_seqlen")
+
+    @property
     def target_size(self) -> tuple[int, int] | None:
         """The height and width to which the canvas is resized, where the model does that."""
         if "target_video_height" in self.head and "target_video_width" in self.head:
             return self.head.count("target_video_height"), self.head.count("target_video_width")
+        if self.wan22 and self.frame_tokens in (50, 55):
+            return 176, 320  # NVIDIA's code falls back on this, in training too
         return None
 
     @classmethod
