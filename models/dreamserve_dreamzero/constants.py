@@ -2,6 +2,7 @@
 
 They are copied from NVIDIA's implementation (github.com/dreamzero0/dreamzero at ab790c1), under the Apache License 2.0.
 The latent statistics come to it from Alibaba's Wan2.1 and Wan2.2, under the same licence.
+The sentence for two views in a row is RLinf's (github.com/RLinf/RLinf at a3816b5), also under the Apache License 2.0.
 """
 
 _HEAD_AND_HANDS = (
@@ -11,6 +12,12 @@ _HEAD_AND_HANDS = (
     "(inactive view). The robot {task}"
 )
 _HUMAN = "A single view video shows that a human {task}"
+_TWO_IN_A_ROW = (
+    "A multi-view video shows that a robot {task} The video is split into two horizontal views: the left view shows"
+    " the exterior camera and the right view shows the wrist camera. The robot {task}"
+)
+
+RLINF_TAGS = ("libero_sim", "franka_pnp")
 
 PROMPT_TEMPLATES = {
     "oxe_droid": (
@@ -28,6 +35,7 @@ PROMPT_TEMPLATES = {
     "xdof": _HEAD_AND_HANDS,
     "gr1_unified": _HUMAN,
     "mecka_hands": _HUMAN,
+    **dict.fromkeys(RLINF_TAGS, _TWO_IN_A_ROW),
 }
 
 NEGATIVE_PROMPT = (

@@ -40,7 +40,7 @@ def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
 
 class DreamZeroPolicy(Policy):
     supports = frozenset(
-        {"steps", "tokenizer", "embodiment", "prompt_template", "base", "adapters", "noise", "layers"}
+        {"steps", "tokenizer", "embodiment", "prompt_template", "layout", "base", "adapters", "noise", "layers"}
         | {"attention", "fp8", "ranks", "return_video"}
     )
     warm_up_sampling = ({"steps": (0, 1)},)  # a pass with both branches and a pass with one, whatever --steps is
@@ -86,6 +86,7 @@ class DreamZeroPolicy(Policy):
 
     def load(self, placement: Placement) -> DreamZero:
         if not self._options.dry and placement.rank == 0:
+            self._log_canvases()
             self._log_action_ranges()
         return DreamZero(self.spec, placement, self._options)
 
@@ -97,6 +98,15 @@ class DreamZeroPolicy(Policy):
 
     def close(self) -> None:
         self._painters.shutdown()
+
+    def _log_canvases(self) -> None:
+        for adapter, variant in self.spec.variants.items():
+            robot, layout, window = variant.embodiment.robot, variant.embodiment.layout, variant.window
+            size = "{}x{}".format(*layout.size)
+            if layout.size != (window.height, window.width):
+                size += f", resized to {window.height}x{window.width}"
+            views = layout.describe([camera.key for camera in robot.cameras])
+            log.info("%s: the canvas (%s) is %s", adapter or robot.name, size, views)
 
     def _log_action_ranges(self) -> None:
         for adapter, variant in self.spec.variants.items():

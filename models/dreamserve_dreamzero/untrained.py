@@ -30,7 +30,7 @@ _ACTION_SCALE = 0.0005
 
 class UntrainedPolicy(DreamZeroPolicy):
     trained = False
-    supports = DreamZeroPolicy.supports - {"tokenizer", "embodiment", "prompt_template", "base", "adapters"}
+    supports = DreamZeroPolicy.supports - {"tokenizer", "embodiment", "prompt_template", "layout", "base", "adapters"}
 
 
 def demo(options: ModelOptions) -> Policy:
@@ -85,6 +85,7 @@ def _droid_settings(view_height: int, view_width: int) -> Settings:
         "vae_cfg": {"_target_": "WanVideoVAE"},
         "diffusion_model_cfg": {"max_chunk_size": 4, "frame_seqlen": view_height // 8 * (view_width // 8)},
     }
+    config = {"action_head_cfg": {"config": head}}
     modes = dict.fromkeys(state + actions, "min_max")
     orders = {"video_concat_order": cameras, "state_concat_order": state, "action_concat_order": actions}
     transforms = [
@@ -106,6 +107,4 @@ def _droid_settings(view_height: int, view_width: int) -> Settings:
         statistics["state"][key] = {"min": low, "max": high}
         statistics["action"][key] = {"min": [-_ACTION_SCALE] * len(low), "max": [_ACTION_SCALE] * len(low)}
     metadata = {"modalities": {"state": shapes, "action": shapes, "video": video}, "statistics": statistics}
-    return Settings(
-        Section(head, "built-in"), Section(training, "built-in"), Section({"oxe_droid": metadata}, "built-in")
-    )
+    return Settings(*(Section(values, "built-in") for values in (config, training, {"oxe_droid": metadata})))

@@ -72,7 +72,7 @@ def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Win
         config.count("max_chunk_size"), chunk_frames, head.count("num_frames"), height, width, sizes.vae.stride
     )
 
-    _check_size(window, settings)
+    _check_size(window, settings, embodiment.layout.views)
     if window.clip_frames % 4 != 1 or window.clip_frames // 4 + 1 < chunk_frames:
         head.fail("num_frames", f"is {window.clip_frames}; expected 4n + 1, and at least one chunk")
     for key, normalizers, room in (
@@ -84,7 +84,7 @@ def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Win
     return window
 
 
-def _check_size(window: Window, settings: Settings) -> None:
+def _check_size(window: Window, settings: Settings, views: int) -> None:
     head, patch = settings.head, 2 * window.stride
     size = f"{window.height}x{window.width}"
     for side, pixels in (("height", window.height), ("width", window.width)):
@@ -103,6 +103,8 @@ def _check_size(window: Window, settings: Settings) -> None:
             f"are multiples of {patch}, such as 160x320"
         )
     if window.frame_tokens != settings.frame_tokens:
+        others = ", and no other layout fits" if views > 1 and not settings.target_size else ""
         head["diffusion_model_cfg"].fail(
-            "frame_seqlen", f"is {settings.frame_tokens}, but a canvas of {size} makes {window.frame_tokens} tokens"
+            "frame_seqlen",
+            f"is {settings.frame_tokens}, but a canvas of {size} makes {window.frame_tokens} tokens{others}",
         )

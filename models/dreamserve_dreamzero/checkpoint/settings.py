@@ -11,6 +11,9 @@ from dreamserve.errors import StartupError, one_line
 
 T = TypeVar("T")
 
+WRITE_A_CONF = 'docs/fine-tunes.md has a short one to adapt, under "Without conf.yaml"'
+_CONF, _METADATA = "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
+
 
 @dataclass(frozen=True)
 class Section:
@@ -59,9 +62,18 @@ class Section:
 
 @dataclass(frozen=True)
 class Settings:
-    head: Section  # config.json's action_head_cfg.config
+    config: Section  # config.json
     training: Section  # conf.yaml
     metadata: Section  # metadata.json, by embodiment
+
+    @property
+    def head(self) -> Section:
+        return self.config["action_head_cfg"]["config"]
+
+    @property
+    def saved_by_rlinf(self) -> bool:
+        """RLinf writes its own training settings into config.json, which NVIDIA's code does not."""
+        return "embodiment_tag" in self.config
 
     @property
     def wan22(self) -> bool:
@@ -82,18 +94,32 @@ class Settings:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Settings":
-        def section(file: str, values: Any) -> Section:
-            if not isinstance(values, dict):
-                raise StartupError(f"{file} of {checkpoint.name} does not hold a map")
-            return Section(values, f"{checkpoint.name}/{file}")
-
-        conf, metadata = "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
+        config = read_config(checkpoint)
+        has_conf = checkpoint.find(_CONF) is not None
+        if checkpoint.find(_METADATA) is None:
+            also = "" if has_conf else f". It has no {_CONF} either; {WRITE_A_CONF}"
+            raise StartupError(
+                f"{checkpoint.name} has no {_METADATA}, whose statistics scale the actions. Copy the one that these "
+                f"weights were trained with (RLinf's metadata_json_path): another would give wrong actions{also}"
+            )
+        if not has_conf:
+            raise StartupError(
+                f"{checkpoint.name} has no {_CONF}, which says how training treated the pictures, state and actions. "
+                f"Copy it from the training run. RLinf writes none; {WRITE_A_CONF}"
+            )
         try:
-            training = yaml.load(checkpoint.path(conf).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            training = yaml.load(checkpoint.path(_CONF).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         except (OSError, yaml.YAMLError) as error:
-            raise StartupError(f"cannot read {conf} of {checkpoint.name}: {one_line(error)}") from error
-        return cls(
-            section("config.json", checkpoint.json("config.json"))["action_head_cfg"]["config"],
-            section(conf, training),
-            section(metadata, checkpoint.json(metadata)),
-        )
+            raise StartupError(f"cannot read {_CONF} of {checkpoint.name}: {one_line(error)}") from error
+        metadata = checkpoint.json(_METADATA)
+        return cls(config, _section(checkpoint, _CONF, training), _section(checkpoint, _METADATA, metadata))
+
+
+def read_config(checkpoint: Checkpoint) -> Section:
+    return _section(checkpoint, "config.json", checkpoint.json("config.json"))
+
+
+def _section(checkpoint: Checkpoint, file: str, values: Any) -> Section:
+    if not isinstance(values, dict):
+        raise StartupError(f"{file} of {checkpoint.name} does not hold a map")
+    return Section(values, f"{checkpoint.name}/{file}")

@@ -19,8 +19,9 @@ from dreamserve_dreamzero.checkpoint.weights import (
     is_plain_wan,
     wan_tensors,
 )
-from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
+from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
 from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers, outline
+from dreamserve_dreamzero.robot.cameras import known_layout, layout_is_a_guess
 from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
 from dreamserve_dreamzero.robot.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
 from dreamserve_dreamzero.window import Window, read_window
@@ -100,12 +101,23 @@ def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> li
         for settings in all_settings
     ]
     unknown = [name for name in names if name not in PROMPT_TEMPLATES]
-    templated = (unknown or names)[0]
+    # Forks word the sentence differently under RLinf's tags, so those robots come before one of NVIDIA's.
+    templated = (unknown or [name for name in names if name in RLINF_TAGS] or names)[0]
     if options.prompt_template and len(set(unknown)) > 1:
         raise StartupError(f"{' and '.join(sorted(set(unknown)))} each need a prompt_template; serve them apart")
+    robots = list(zip(all_settings, names, strict=True))
+    guessed = [name for settings, name in robots if layout_is_a_guess(settings, name)]
+    if options.layout and len(set(guessed)) > 1:
+        raise StartupError(f"{' and '.join(sorted(set(guessed)))} each need a --layout; serve them apart")
+    laid_out = (guessed or [name for settings, name in robots if known_layout(settings, name) != "grid"] or names)[0]
     return [
-        read_embodiment(settings, name, options.prompt_template if name == templated else None)
-        for settings, name in zip(all_settings, names, strict=True)
+        read_embodiment(
+            settings,
+            name,
+            options.prompt_template if name == templated else None,
+            options.layout if name == laid_out else None,
+        )
+        for settings, name in robots
     ]
 
 

@@ -24,9 +24,12 @@ class Layout:
     view_height: int
     view_width: int
     wide_wrist: bool  # DROID: the third view fills the top half
+    row: bool = False  # side by side, in place of the 2x2 grid
 
     @property
     def size(self) -> tuple[int, int]:
+        if self.row:
+            return self.view_height, self.views * self.view_width
         cells = 1 if self.views == 1 else 2
         return cells * self.view_height, cells * self.view_width
 
@@ -34,9 +37,23 @@ class Layout:
     def boxes(self) -> list[tuple[int, int, int, int]]:
         """Each view's left, top, width and height."""
         h, w = self.view_height, self.view_width
+        if self.row:
+            return [(view * w, 0, w, h) for view in range(self.views)]
         if self.wide_wrist:
             return [(0, h, w, h), (w, h, w, h), (0, 0, 2 * w, h)]
         return [(0, 0, w, h), (0, h, w, h), (w, 0, w, h)][: self.views]
+
+    def describe(self, cameras: Sequence[str]) -> str:
+        if self.views == 1:
+            return f"{cameras[0]} alone"
+        if self.row:
+            return f"a row, from the left: {', '.join(cameras)}"
+        if self.wide_wrist:
+            places = zip(cameras, ("bottom left", "bottom right", "across the top"), strict=True)
+        else:
+            corners = ("top left", "bottom left", "top right", "bottom right")
+            places = zip([*cameras, *["black"] * (4 - self.views)], corners, strict=True)
+        return f"a 2x2 grid: {', '.join(f'{camera} {place}' for camera, place in places)}"
 
     def paint(self, views: Sequence[np.ndarray], map: Callable[..., Iterable[None]] = map) -> np.ndarray:
         """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""

@@ -1,38 +1,22 @@
 """A robot as the training configuration describes it."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from dreamserve.errors import StartupError
-from dreamserve.robot import ActionField, Camera, Observation, Robot, StateField
-from dreamserve_dreamzero.checkpoint.settings import Section, Settings
+from dreamserve.robot import ActionField, Observation, Robot, StateField
+from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Section, Settings
 from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
-from dreamserve_dreamzero.constants import PROMPT_TEMPLATES
+from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
+from dreamserve_dreamzero.robot.cameras import read_cameras
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout, frame_offsets
+from dreamserve_dreamzero.robot.droid import with_droid_keys
 from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
+from dreamserve_dreamzero.robot.transforms import Transforms
 
 log = logging.getLogger(__name__)
-
-_READ = {"VideoCrop", "VideoResize", "StateActionTransform", "ConcatTransform", "DreamTransform"}
-_NO_EFFECT_AT_INFERENCE = {
-    *("VideoToTensor", "VideoToNumpy", "StateActionToTensor", "StateActionPerturbation", "StateActionDropout"),
-    *("VideoColorJitter", "VideoGrayscale", "VideoRandomGrayscale", "VideoRandomPosterize", "VideoRandomErasing"),
-    *("VideoRandomRotation", "VideoHorizontalFlip", "VideoFocusRect"),
-}
-# What DROID's clients send for the checkpoint's keys. They count exterior cameras from 0; openpi counts from 1.
-_DROID_KEYS = {
-    "video.exterior_image_1_left": "observation/exterior_image_0_left",
-    "video.exterior_image_2_left": "observation/exterior_image_1_left",
-    "video.wrist_image_left": "observation/wrist_image_left",
-    "state.joint_position": "observation/joint_position",
-    "state.gripper_position": "observation/gripper_position",
-}
-_OPENPI_NUMBERING = {
-    "observation/exterior_image_1_left": "observation/exterior_image_0_left",
-    "observation/exterior_image_2_left": "observation/exterior_image_1_left",
-}
 
 
 @dataclass(frozen=True)
@@ -75,27 +59,21 @@ def choose_embodiment(settings: Settings, wanted: str | None) -> str:
     raise StartupError(f"{settings.metadata.file} {problem}; choose with --embodiment from: {', '.join(offered)}")
 
 
-def read_embodiment(settings: Settings, name: str, template: str | None) -> Embodiment:
+def read_embodiment(settings: Settings, name: str, template: str | None, layout_name: str | None = None) -> Embodiment:
     training, metadata = settings.training, settings.metadata[name]
     training.require(relative_action_per_horizon=False)
-    transforms = _read_transforms(training["transforms"][name])
-    order = _only(transforms, "ConcatTransform", training)
-    _only(transforms, "DreamTransform", training).require(
+    transforms = Transforms(training, name)
+    transforms.only("DreamTransform").require(
         formalize_language=False, always_use_default_instruction=False, state_horizon=1, max_length=TEXT_ROWS
     )
     modes: dict[str, str] = {}
-    for transform in transforms.get("StateActionTransform", []):
+    for transform in transforms.all("StateActionTransform"):
         transform.require(target_rotations={})
         applies_to = transform.get("apply_to", list)
         modes |= {k: mode for k, mode in transform.get("normalization_modes", dict, {}).items() if k in applies_to}
 
-    views, state_keys, action_keys = (order.get(f"{kind}_concat_order", list) for kind in ("video", "state", "action"))
-    if not (views and state_keys and action_keys):
-        order.fail("video_concat_order", "and the state and action orders must each name a key")
-    if len(views) > 3:
-        log.warning("the canvas holds three views, so %s never reached the model and is not asked for", views[3:])
-        views = views[:3]
-    cameras = tuple(_read_camera(key, settings, metadata) for key in views)
+    cameras, layout = read_cameras(settings, name, layout_name)
+    state_keys, action_keys = transforms.keys("state"), transforms.keys("action")
     state = tuple(StateField(key, *_statistics(metadata, key, ("min", "max"))) for key in state_keys)
     action_normalizers = tuple(_read_normalizer(metadata, key, modes, training) for key in action_keys)
 
@@ -116,6 +94,8 @@ def read_embodiment(settings: Settings, name: str, template: str | None) -> Embo
             training.fail("relative_action_keys", f"has {short}, but there is no state.{short} of the same width")
         actions.append(ActionField(short, normalizer.width, state_key))
 
+    _check_against_rlinf(settings, name, [field.name for field in actions], offsets)
+
     language = Section(training.get("modality_configs", dict, {}).get(name, {}).get("language", {}), training.file)
     horizon = settings.head.count("action_horizon")
     robot = Robot(
@@ -124,7 +104,7 @@ def read_embodiment(settings: Settings, name: str, template: str | None) -> Embo
         state=state,
         actions=tuple(actions),
         horizon=horizon,
-        fps=metadata["modalities"]["video"][views[0].removeprefix("video.")].get("fps", float),
+        fps=metadata["modalities"]["video"][cameras[0].key.removeprefix("video.")].get("fps", float),
         frames=FRAMES_PER_CALL,
         action_space=_action_space(actions[0].name),
         prompt_aliases=(*language.get("modality_keys", list, []), "annotation.*"),
@@ -132,65 +112,36 @@ def read_embodiment(settings: Settings, name: str, template: str | None) -> Embo
         may_overlap=True,  # the history holds frames and no actions, so it assumes nothing about what was played
     )
     return Embodiment(
-        robot=_with_droid_keys(robot) if name == "oxe_droid" else robot,
-        layout=_read_layout(transforms, cameras, name, training),
-        template=_choose_template(name, template),
+        robot=with_droid_keys(robot) if name == "oxe_droid" else robot,
+        layout=layout,
+        template=_choose_template(settings, name, template, layout),
         state=tuple(_read_normalizer(metadata, key, modes, training) for key in state_keys),
         actions=action_normalizers,
         relative=tuple(field.name in offsets for field in actions),
     )
 
 
-def _read_transforms(composed: Section) -> dict[str, list[Section]]:
-    transforms: dict[str, list[Section]] = {}
-    listed = Section(dict(enumerate(composed.get("transforms", list))), composed.file, composed.prefix)  # type: ignore[arg-type]
-    for index in listed.values:
-        transform = listed[index]
-        if transform.target not in _READ | _NO_EFFECT_AT_INFERENCE:
-            transform.fail("_target_", f"names {transform.target}, which is not supported")
-        if transform.target == "VideoCrop" and "VideoResize" in transforms:
-            transform.fail("_target_", "crops after a resize, which is not supported")
-        transforms.setdefault(transform.target, []).append(transform)
-    return transforms
-
-
-def _only(transforms: dict[str, list[Section]], kind: str, training: Section) -> Section:
-    found = transforms.get(kind, [])
-    if len(found) != 1:
-        training.fail("transforms", f"has {len(found)} of {kind}; expected one")
-    return found[0]
-
-
-def _read_camera(key: str, settings: Settings, metadata: Section) -> Camera:
-    """Training took frames at the metadata's size. NVIDIA's server takes them at the target size, where one is set."""
-    video, target = metadata["modalities"]["video"][key.removeprefix("video.")], settings.target_size
-    if target and "resolution" not in video:
-        return Camera(key, *target)
-    match video.get("resolution", list):
-        case [int(width), int(height)] if width > 0 and height > 0:
-            return Camera(key, height, width, other_sizes=(target,) if target and target != (height, width) else ())
-    video.fail("resolution", "is not [width, height]")
-
-
-def _read_layout(
-    transforms: dict[str, list[Section]], cameras: tuple[Camera, ...], name: str, training: Section
-) -> Layout:
-    def applied_to_all(kind: str) -> Section:
-        transform = _only(transforms, kind, training)
-        transform.require(backend="torchvision")
-        if not {camera.key for camera in cameras} <= set(transform.get("apply_to", list)):
-            transform.fail("apply_to", "leaves out a camera, which is not supported")
-        return transform
-
-    resize = applied_to_all("VideoResize")
-    resize.require(interpolation="linear", antialias=True)
-    return Layout(
-        views=len(cameras),
-        crop=applied_to_all("VideoCrop").get("scale", float) if "VideoCrop" in transforms else 1.0,
-        view_height=resize.count("height"),
-        view_width=resize.count("width"),
-        wide_wrist=name == "oxe_droid" and len(cameras) == 3,
-    )
+def _check_against_rlinf(settings: Settings, name: str, actions: list[str], offsets: list[str]) -> None:
+    """RLinf never reads conf.yaml: its saves have none, or a copy of the one from the model that it started with."""
+    config, training = settings.config, settings.training
+    if not settings.saved_by_rlinf:
+        return
+    config.require(relative_action_per_horizon=False, always_use_default_instruction=False)
+    trained = config.get("relative_action_keys", list, []) if config.get("relative_action", bool, False) else []
+    trained, served = ([key for key in actions if key in keys] for keys in (trained, offsets))
+    if "relative_action" in config and trained != served:
+        training.fail(
+            "relative_action",
+            f"and relative_action_keys make offsets of {served or 'no action'}, but config.json says that RLinf "
+            f"trained {trained or 'none'} as offsets; correct conf.yaml",
+        )
+    if name in RLINF_TAGS and "model" in training:  # a section that only NVIDIA's trainer writes
+        log.warning(
+            "%s was copied from the model that RLinf started with, so its transforms for %s are a guess; %s",
+            training.file,
+            name,
+            WRITE_A_CONF,
+        )
 
 
 def _statistics(metadata: Section, key: str, names: tuple[str, str]) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -219,7 +170,7 @@ def _action_space(first_action: str) -> str:
     return "joint_position" if "joint_pos" in first_action else first_action
 
 
-def _choose_template(name: str, given: str | None) -> str:
+def _choose_template(settings: Settings, name: str, given: str | None, layout: Layout) -> str:
     template = given or PROMPT_TEMPLATES.get(name)
     if template is None:
         raise StartupError(
@@ -228,19 +179,20 @@ def _choose_template(name: str, given: str | None) -> str:
         )
     if "{task}" not in template:
         raise StartupError("prompt_template has no {task}, so the robot's prompt would be ignored")
+    if not given and (doubt := _doubt_about_template(settings, name, layout)):
+        log.warning(
+            "%s: the sentence around each instruction is a guess, since %s. Give --prompt-template the one that "
+            "training used, with {task} in the instruction's place. Until then it is: %s",
+            name,
+            doubt,
+            template,
+        )
     return template
 
 
-def _with_droid_keys(robot: Robot) -> Robot:
-    if [camera.key for camera in robot.cameras] != list(_DROID_KEYS)[:3]:
-        return robot  # another robot, trained under DROID's tag
-    cameras = tuple(
-        # Training drops one exterior view at times, so the model accepts a black one.
-        replace(camera, key=_DROID_KEYS[camera.key], aliases=(camera.key,), optional=view == 1)
-        for view, camera in enumerate(robot.cameras)
-    )
-    state = tuple(
-        replace(s, key=_DROID_KEYS[s.key], aliases=(s.key,)) if s.key in _DROID_KEYS else s for s in robot.state
-    )
-    actions = tuple(replace(a, state_key=_DROID_KEYS.get(a.state_key or "", a.state_key)) for a in robot.actions)
-    return replace(robot, cameras=cameras, state=state, actions=actions, renumbering=_OPENPI_NUMBERING)
+def _doubt_about_template(settings: Settings, name: str, layout: Layout) -> str | None:
+    if name in RLINF_TAGS:
+        if not settings.saved_by_rlinf:
+            return "RLinf did not save this checkpoint, and other forks word it differently under the same tag"
+        return None if layout.row and layout.views == 2 else "RLinf's describes a row of two views"
+    return "NVIDIA's is for a grid, and these views are in a row" if layout.row and layout.views > 1 else None
