@@ -13,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from websockets.exceptions import InvalidStatus
 
+from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
 from dreamserve_dreamzero.checkpoint.lora import LoraLinear
+from dreamserve_dreamzero.checkpoint.weights import is_plain_wan
 from tests.support.checkpoints import (
     CONF,
     CONFIG,
@@ -109,6 +111,45 @@ def test_a_plain_wan_base(adapter, wan):
     assert_gives_the_lora_episode(make_runner(adapter))
 
 
+@pytest.mark.parametrize("sharded", [True, False])
+def test_a_base_of_weights_and_config_alone(tmp_path, caplog, sharded):
+    base = copy_checkpoint("droid", tmp_path / "merged")
+    for folder in ("experiment_cfg", "tokenizer"):
+        shutil.rmtree(base / folder)
+    if not sharded:
+        with editing_tensors(base):
+            pass
+    assert_gives_the_lora_episode(make_runner(LORA, base=base))
+    assert f"names no base, and is served on {base}" in caplog.text
+
+
+def test_a_base_is_known_by_its_weights_and_not_by_its_conf(adapter, wan, tmp_path):
+    merged = copy_checkpoint("droid", tmp_path / "merged")
+    for base in (merged, wan):  # a script has copied the adapter's settings
+        shutil.copytree(LORA / "experiment_cfg", base / "experiment_cfg", dirs_exist_ok=True)
+        open_model(LORA, base=base)
+    shutil.rmtree(adapter / "experiment_cfg")
+    with pytest.raises(StartupError, match="is itself only an adapter"):
+        open_model(LORA, base=adapter)
+    (adapter / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"neither DreamZero's model\.safetensors nor Wan's"):
+        open_model(LORA, base=adapter)
+
+
+def test_a_downloaded_wan_is_known_without_the_hub(wan):
+    class Downloaded(Checkpoint):
+        def find(self, file):
+            if not (wan / file).exists():
+                raise StartupError("the hub is out of reach")
+            return wan / file
+
+    (wan / "diffusion_pytorch_model.safetensors.index.json").touch()
+    assert is_plain_wan(Downloaded("owner/wan"))
+    (wan / "diffusion_pytorch_model.safetensors.index.json").unlink()
+    with pytest.raises(StartupError, match="out of reach"):
+        is_plain_wan(Downloaded("owner/wan"))
+
+
 def test_a_pth_file_runs_no_code(wan, tmp_path):
     class Trap:
         def __reduce__(self):
@@ -169,7 +210,11 @@ def test_an_adapter_that_does_not_fit(adapter, fault, side_by_side):
 
 
 def test_an_adapter_for_another_base_is_warned_of(adapter, caplog):
-    for named, warned in ((None, "names none"), ("/cluster/other", "names /cluster/other"), ("/cluster/droid", None)):
+    for named, warned in (
+        (None, "names no base, and"),
+        ("/cluster/other", "names /cluster/other"),
+        ("/cluster/droid", None),
+    ):
         with editing(adapter, CONF) as conf:
             conf["pretrained_model_path"] = named
         caplog.clear()

@@ -68,7 +68,7 @@ class Settings:
 
     @property
     def head(self) -> Section:
-        return self.config["action_head_cfg"]["config"]
+        return head_of(self.config)
 
     @property
     def saved_by_rlinf(self) -> bool:
@@ -117,6 +117,10 @@ class Settings:
 
 def read_config(checkpoint: Checkpoint) -> Section:
     return _section(checkpoint, "config.json", checkpoint.json("config.json"))
+
+
+def head_of(config: Section) -> Section:
+    return config["action_head_cfg"]["config"]
 
 
 def _section(checkpoint: Checkpoint, file: str, values: Any) -> Section:

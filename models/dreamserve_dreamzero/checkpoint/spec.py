@@ -9,7 +9,7 @@ from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
 from dreamserve_dreamzero.checkpoint.lora import Deltas, check_deltas, split_lora
-from dreamserve_dreamzero.checkpoint.settings import Settings
+from dreamserve_dreamzero.checkpoint.settings import Settings, head_of, read_config
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
 from dreamserve_dreamzero.checkpoint.weights import (
     ShardsAbsent,
@@ -27,8 +27,6 @@ from dreamserve_dreamzero.robot.prompts import Tokenize, find_tokenizer, load_to
 from dreamserve_dreamzero.window import Window, read_window
 
 log = logging.getLogger(__name__)
-
-_OTHER_BASE = "%s names %s as its base, and is served on %s"
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
             )
         named = adapter_settings[name].training.get("pretrained_model_path", str, "")
         if not _same_model(named, checkpoint.name):
-            log.warning(_OTHER_BASE, adapters[name].name, named or "none", checkpoint.name)
+            _warn_of_base(adapters[name], named, checkpoint)
     if options.dry:
         tokenize = word_hasher(sizes.text.vocab)
     else:
@@ -137,12 +135,11 @@ def _gather_tensors(
     base = _find_base(checkpoint, settings, base_option)
     log.info("%s is an adapter, to be merged into %s", checkpoint.name, base.name)
     if is_plain_wan(base):
-        wan22 = settings.head["vae_cfg"].target == "WanVideoVAE38"
-        return [checkpoint, base], wan_tensors(base, wan22) | own, (deltas,)
-    base_settings = Settings.read(base)
-    if _is_adapter_only(base_settings):
+        return [checkpoint, base], wan_tensors(base, settings.wan22) | own, (deltas,)
+    # A base gives only weights, so it needs no experiment_cfg: merge scripts write none.
+    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), head_of(read_config(base)))
+    if not any(name.startswith(("text_encoder.", "vae.")) for name in inherited):  # frozen, so no adapter has them
         raise StartupError(f"the base {base.name} is itself only an adapter; give --base a full checkpoint")
-    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), base_settings.head)
     # The robot's layers go with its statistics, so an adapter that lacks one must not get the base's.
     inherited = {name: stored for name, stored in inherited.items() if not is_robot_tensor(name)}
     return [checkpoint, base], inherited | own, (base_deltas, deltas)
@@ -154,7 +151,7 @@ def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | No
     if base_option:
         base = Checkpoint(base_option)
         if not (_same_model(named, base.name) if named else is_plain_wan(base)):
-            log.warning(_OTHER_BASE, checkpoint.name, named or "none", base.name)
+            _warn_of_base(checkpoint, named, base)
         return base
     remedy = "name that checkpoint with --base" if named else "name a Wan folder, or the base in use, with --base"
     if not (named or wan):
@@ -169,6 +166,11 @@ def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | No
             f"{checkpoint.name} is only an adapter, and its base was not found: {error}; {remedy}"
         ) from error
     return base
+
+
+def _warn_of_base(adapter: Checkpoint, named: str, base: Checkpoint) -> None:
+    claim = f"{named} as its base" if named else "no base"
+    log.warning("%s names %s, and is served on %s", adapter.name, claim, base.name)
 
 
 def _same_model(named: str, served: str) -> bool:

@@ -77,7 +77,20 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> Tensors:
 
 
 def is_plain_wan(checkpoint: Checkpoint) -> bool:
-    return checkpoint.find("experiment_cfg/conf.yaml") is None
+    """By the name of its weights. The other kind is a DreamZero checkpoint."""
+    unanswered = None
+    for stem in ("model", "diffusion_pytorch_model"):
+        try:
+            if checkpoint.find(f"{stem}.safetensors.index.json") or checkpoint.shapes(f"{stem}.safetensors"):
+                return stem != "model"
+        except StartupError as error:
+            if checkpoint.folder:
+                raise
+            unanswered = unanswered or error  # a downloaded Wan must start without the hub
+    raise unanswered or StartupError(
+        f"{checkpoint.name} cannot be a base: it has neither DreamZero's model.safetensors nor Wan's "
+        "diffusion_pytorch_model.safetensors, whole or with an index"
+    )
 
 
 def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
