@@ -96,11 +96,11 @@ def _check_size(window: Window, settings: Settings, views: int) -> None:
             source = f"{head.file}: target_video_height and target_video_width are {size}"
         else:
             source = f"{head.file}: without target_video_height and target_video_width, training resizes to {size}"
-        latents = pixels / window.stride
-        problem = f"an odd latent {side} of {latents:g}" if latents.is_integer() else f"no whole latent {side}"
+        latents, rest = divmod(pixels, window.stride)
+        odd = f"an odd latent {side} of {latents}, on which NVIDIA's inference crashes too"
         raise StartupError(
-            f"{source}, which gives {problem}. NVIDIA's inference crashes on that too; train at a size whose sides "
-            f"are multiples of {patch}, such as 160x320"
+            f"{source}, which gives {f'no whole latent {side}' if rest else odd}; train at a size whose sides are "
+            f"multiples of {patch}, such as 160x320"
         )
     if window.frame_tokens != settings.frame_tokens:
         others = ", and no other layout fits" if views > 1 and not settings.target_size else ""

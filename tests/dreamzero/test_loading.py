@@ -118,7 +118,7 @@ def test_an_unsupported_setting(folder, file, place, key, value):
     ("size", "tokens", "cause"),
     [
         ((176, 320), 50, "target_video_width are 176x320, which gives an odd latent height of 11"),
-        ((176, 320), 55, "odd latent height of 11"),
+        ((176, 320), 55, "odd latent height of 11, on which NVIDIA's inference crashes too"),
         ((160, 336), 50, "odd latent width of 21"),
         ((180, 320), 50, "no whole latent height"),
         ((None, None), 50, "training resizes to 176x320, which gives an odd latent height"),
@@ -130,7 +130,7 @@ def test_a_size_that_does_not_divide_into_patches(tmp_path, size, tokens, cause)
         head["target_video_height"], head["target_video_width"] = size
         head["diffusion_model_cfg"]["frame_seqlen"] = tokens
     message = refusal(folder)
-    assert cause in message and "NVIDIA's inference" in message and "frame_seqlen" not in message
+    assert cause in message and "frame_seqlen" not in message
 
 
 @pytest.mark.parametrize("file", [CONFIG, CONF, METADATA, "tokenizer/tokenizer.json"])
