@@ -1,0 +1,27 @@
+"""dreamserve from the robot's computer: a policy over the socket, and a control loop."""
+
+from dreamserve_client.episode import Arm, EpisodeReport, run_episode
+from dreamserve_client.errors import (
+    HistoryLost,
+    PolicyError,
+    Refused,
+    ServerUnavailable,
+    StepFailed,
+    Unauthorized,
+    UnsafeAction,
+)
+from dreamserve_client.policy import RemotePolicy
+
+__all__ = [
+    "Arm",
+    "EpisodeReport",
+    "HistoryLost",
+    "PolicyError",
+    "Refused",
+    "RemotePolicy",
+    "ServerUnavailable",
+    "StepFailed",
+    "Unauthorized",
+    "UnsafeAction",
+    "run_episode",
+]

@@ -1,0 +1,65 @@
+"""The control loop's time. Tests put a virtual clock in the place of `Clock`."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TypeVar
+
+from dreamserve_client.background import in_background
+
+T = TypeVar("T")
+_SLACK = 0.1  # of a control step: a command that is less late than this leaves the schedule where it is
+
+
+class Clock:
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def sleep_until(self, moment: float) -> None:
+        time.sleep(max(moment - self.now(), 0))
+
+    def start(self, work: Callable[[], T]) -> Future[tuple[T, float]]:
+        """The future holds the work's result, and the seconds that it took."""
+        started = self.now()
+        return in_background(lambda: (work(), self.now() - started))
+
+
+class Pacer:
+    """When each command is due. A late one moves the whole schedule, so that missed ticks are never made up."""
+
+    def __init__(self, clock: Clock, fps: float) -> None:
+        self._clock, self._period = clock, 1 / fps
+        self._first: float | None = None
+        self._due = clock.now()
+        self._observing = deque([0.0], maxlen=8)  # how long the last observations took
+        self.still_seconds = 0.0
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Starts an observation as late as it can without delaying the command, and returns when that is due."""
+        usual = sorted(self._observing)[-2:][0]  # the longest but one, so that a single stall is forgotten
+        self._clock.sleep_until(self._due - usual)
+        start = self._clock.now()
+        yield
+        self._observing.append(self._clock.now() - start)
+        self._clock.sleep_until(self._due)
+
+    def tick(self) -> None:
+        """A command goes out now."""
+        now = self._clock.now()
+        if self._first is None:
+            self._first = self._due = now
+            self._observing.append(self._observing[-1])  # all that is known so far, and no stall to forget
+        elif now - self._due > _SLACK * self._period:
+            self.still_seconds += now - self._due
+            self._due = now
+        self._due += self._period
+
+    def finish(self) -> float:
+        """Let the last command have its control step. Returns the seconds since the first."""
+        self._clock.sleep_until(self._due)
+        return 0.0 if self._first is None else self._due - self._first

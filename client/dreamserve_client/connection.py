@@ -1,0 +1,147 @@
+"""One WebSocket to an OpenPI server, and single HTTP requests. Nothing here tries twice."""
+
+from __future__ import annotations
+
+import http.client
+import socket
+import ssl
+import threading
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.sync.client import connect
+
+from dreamserve_client.address import Address
+from dreamserve_client.errors import Disconnected, PolicyError, Refused, ServerUnavailable, StepFailed, Unauthorized
+
+OPEN_SECONDS = 10.0
+PING_SECONDS, PONG_SECONDS = 5.0, 20.0  # a pong may be stuck behind a slow upload
+_CLOSE_SECONDS = 2.0
+_RESET_DONE = "reset successful"
+_BAD_REQUEST, _TOO_LARGE, _SERVER_FAULT, _RESTARTING, _NO_ROOM = 1008, 1009, 1011, 1012, 1013
+
+
+class Connection:
+    """Open once the server's handshake has come. After an exception it is of no further use.
+
+    `keepalive` finds a link that has gone silent. It is off for servers that answer no ping during a step.
+    """
+
+    def __init__(self, address: Address, timeout: float | None = None, keepalive: bool = False) -> None:
+        self._url, self._stack = address.url, ExitStack()
+        try:
+            opening = connect(
+                address.url,
+                additional_headers=address.headers,
+                proxy=None if address.is_local else True,
+                compression=None,  # deflating pictures takes longer than sending them
+                max_size=None,
+                open_timeout=min(timeout or OPEN_SECONDS, OPEN_SECONDS),
+                close_timeout=_CLOSE_SECONDS,
+                ping_interval=PING_SECONDS if keepalive else None,
+                ping_timeout=PONG_SECONDS,
+            )
+            self._socket = self._stack.enter_context(opening)
+            self._socket.recv(timeout)
+        except BaseException as error:
+            self._stack.close()
+            if isinstance(error, InvalidStatus):
+                raise http_error(address.url, error.response.status_code, bytes(error.response.body or b"")) from None
+            if isinstance(error, (OSError, EOFError, WebSocketException)):
+                raise _unreachable(address.url, error) from error
+            raise
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def send(self, frame: bytes) -> None:
+        """Send a request, and wait for no reply."""
+        with suppress(ConnectionClosed):  # `exchange` goes on to read why the server closed
+            self._socket.send(frame)
+
+    def exchange(self, frame: bytes, timeout: float | None = None) -> bytes | str:
+        """Send one request and return its reply: bytes for a step, and text for a reset."""
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.abort()
+
+        # `send` has no timeout of its own, and blocks for as long as the peer does not read.
+        watchdog = threading.Timer(timeout or 0, expire)
+        watchdog.daemon = True
+        if timeout is not None:
+            watchdog.start()
+        words = None
+        try:
+            self.send(frame)
+            reply = self._socket.recv()
+            if isinstance(reply, bytes) or reply == _RESET_DONE:
+                return reply
+            words = reply
+            with suppress(TimeoutError):
+                self._socket.recv(_CLOSE_SECONDS)  # an error's kind is in the close code that follows it
+            raise StepFailed(words)
+        except ConnectionClosed as closed:
+            if expired.is_set() and words is None:
+                raise ServerUnavailable(f"{self._url} did not answer within the timeout") from None
+            raise self._closed_error(closed, words) from None
+        finally:
+            watchdog.cancel()
+
+    def _closed_error(self, closed: ConnectionClosed, words: str | None) -> PolicyError:
+        code, reason = (closed.rcvd.code, closed.rcvd.reason) if closed.rcvd else (None, "")
+        if code in (_BAD_REQUEST, _TOO_LARGE):
+            return Refused(words or reason or f"the server closed the connection: {closed}")
+        if code == _SERVER_FAULT or (words and code not in (_RESTARTING, _NO_ROOM)):
+            return StepFailed(words or reason or f"the server closed the connection: {closed}")
+        return Disconnected(f"the connection to {self._url} was closed: {words or closed}")
+
+    def abort(self) -> None:
+        """Cut the socket. Another thread may call this, to end an `exchange`."""
+        with suppress(OSError):
+            self._socket.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def http_get(address: Address, path: str, timeout: float) -> tuple[int, bytes]:
+    """The status code and the body."""
+    request = urllib.request.Request(address.http_url + path)
+    for name, value in address.headers.items():
+        request.add_unredirected_header(name, value)  # a redirect must not carry the key to another host
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if address.is_local else None))
+    try:
+        try:
+            response = opener.open(request, timeout=min(timeout, OPEN_SECONDS))
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.code, response.read()
+    except (OSError, http.client.HTTPException) as error:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        raise _unreachable(request.full_url, cause) from error
+
+
+def http_error(url: str, status: int, body: bytes) -> PolicyError:
+    said = f"{url} answered HTTP {status}: {body.decode(errors='replace').strip()[:300] or 'no reason given'}"
+    if status == 401:
+        return Unauthorized(said)
+    return Disconnected(said) if status in (502, 503, 504) else Refused(said)
+
+
+def _unreachable(url: str, cause: object) -> ServerUnavailable:
+    said = f"cannot connect to {url}: {str(cause) or type(cause).__name__}"
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return ServerUnavailable(f"{said}; to trust a certificate of your own, name its file in SSL_CERT_FILE")
+    if isinstance(cause, ssl.SSLError) and "EOF" not in str(cause):  # which is a cut
+        return ServerUnavailable(f"{said}; if the server has no TLS, use ws://")
+    if url.startswith("ws://") and isinstance(cause, (WebSocketException, ConnectionResetError)):
+        return Disconnected(f"{said}; if the server has TLS, use wss://")
+    return Disconnected(said)

@@ -1,0 +1,81 @@
+"""What a row of actions must satisfy before the arm gets it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dreamserve_client.errors import UnsafeAction
+from dreamserve_client.robot import Robot
+
+# By default, "far" is a tenth of the range that a column's state had in training, and at least 0.1 for one that hardly
+# moved. Nothing is far for a gripper: it is told to shut in one step, and stays apart from its target while it grasps.
+_FAR_FRACTION, _FAR_AT_LEAST = 0.1, 0.1
+_GRIPPER = re.compile(r".*gripper.*|.*effector[^\[]*", re.I)  # an effector of several columns is a pose
+
+
+class Limits:
+    """Every array is (columns,). In a pose, NaN marks a column that no state reports."""
+
+    def __init__(
+        self,
+        robot: Robot,
+        low: ArrayLike | None,
+        high: ArrayLike | None,
+        max_change: ArrayLike | None,
+        max_jump: ArrayLike | None,
+    ) -> None:
+        self._columns, ranges = robot.columns, robot.training_ranges()
+        far = np.maximum(_FAR_FRACTION * ranges, _FAR_AT_LEAST)
+        far[np.isnan(far) | [bool(_GRIPPER.fullmatch(column)) for column in robot.columns]] = np.inf
+        self._low = self._per_column("low", -np.inf if low is None else low)
+        self._high = self._per_column("high", np.inf if high is None else high)
+        self._max_change = self._per_column("max_change", far if max_change is None else max_change)
+        self._max_jump = self._per_column("max_jump", far if max_jump is None else max_jump)
+        for problem, wrong in (
+            ("low is above high", self._low > self._high),
+            ("max_change is not above 0", self._max_change <= 0),
+            ("max_jump is not above 0", self._max_jump <= 0),
+        ):
+            if wrong.any():
+                raise ValueError(f"{problem} for {self._columns[int(wrong.argmax())]}")
+        if np.isnan(ranges).all() and (max_jump is None or np.isfinite(self._max_jump).any()):
+            warnings.warn(
+                f"no state of {robot.name} has the name of an action, so no row is compared with the arm's pose; "
+                "give low, high and max_change, and max_jump=math.inf to accept that",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _per_column(self, name: str, given: ArrayLike) -> np.ndarray:
+        try:
+            values = np.array(given, np.float64)
+            if values.shape in ((), (len(self._columns),)) and not np.isnan(values).any():
+                return np.broadcast_to(values, len(self._columns))
+        except (TypeError, ValueError):
+            pass
+        raise ValueError(f"{name} is {given!r}; expected a number, or one for each of {self._columns}")
+
+    def check_first_row(self, row: np.ndarray, pose: np.ndarray) -> None:
+        far = np.abs(row - pose) > self._max_jump
+        if far.any():
+            at = int(far.argmax())
+            raise UnsafeAction(
+                f"a chunk starts with {self._columns[at]} at {row[at]:.4g}, and the arm is at {pose[at]:.4g}; expected "
+                f"them within max_jump, {self._max_jump[at]:.4g}. Check the units, the checkpoint, and that the arm "
+                "follows its commands"
+            )
+
+    def clip(self, row: np.ndarray, previous: np.ndarray) -> np.ndarray:
+        """`previous` is the last command, or the pose before the first."""
+        low, high = np.fmax(self._low, previous - self._max_change), np.fmin(self._high, previous + self._max_change)
+        if (low > high).any():
+            at = int((low > high).argmax())
+            raise UnsafeAction(
+                f"the arm has {self._columns[at]} at {previous[at]:.4g}, more than max_change outside its limits of "
+                f"{self._low[at]:.4g} to {self._high[at]:.4g}; move it inside them first"
+            )
+        return np.clip(row, low, high)

@@ -1,0 +1,163 @@
+"""RemotePolicy: openpi's `infer` and `reset`, for one environment or many."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from dreamserve_client.address import Address
+from dreamserve_client.background import in_background
+from dreamserve_client.channel import Channel
+from dreamserve_client.environment import Environment, as_id
+from dreamserve_client.errors import PolicyError
+
+Observation = Mapping[str, Any]
+Reply = dict[str, Any]
+EnvId = TypeVar("EnvId")
+
+
+class RemotePolicy:
+    """A policy on a dreamserve server. The constructor returns once the server is ready.
+
+    `timeout` bounds each call, in seconds, with its reconnections. Time during which the server says that it is
+    starting counts against `start_timeout` instead. Use a policy from one thread at a time; only `reset` and `close`
+    may come from another, and they abandon a request that is in flight.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        priority: str = "normal",
+        *,
+        timeout: float = 300.0,
+        start_timeout: float = 7200.0,
+    ) -> None:
+        if priority not in ("normal", "high"):
+            raise ValueError(f"priority is {priority!r}; expected 'normal' or 'high'")
+        for name, seconds in (("timeout", timeout), ("start_timeout", start_timeout)):
+            if not (isinstance(seconds, Real) and seconds > 0):
+                raise ValueError(f"{name} is {seconds!r}; expected seconds above 0, or math.inf")
+        self._address = Address(url, api_key)
+        self._keys = {"priority": priority} if priority == "high" else {}  # else the URL may say
+        self._new_channel = partial(Channel, self._address, timeout, start_timeout)
+        self._environments: dict[str | None, Environment] = {}  # None: that of `infer`
+        self._robot: dict[str, Any] | None = None
+        self._closed = False
+        self._environment(None).channel.wait_until_ready()
+
+    def __enter__(self) -> RemotePolicy:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def robot(self) -> dict[str, Any]:
+        """The robot as /v1/status describes it: its inputs, its action columns and its rate."""
+        channel = self._environment(None).channel
+        if self._robot is None:
+            status, adapter = channel.status(), self._address.adapter
+            try:
+                self._robot = (status["adapters"][adapter] if adapter else status)["robot"]
+            except (KeyError, TypeError):
+                raise PolicyError(f"/v1/status describes no robot for {self._address.url}") from None
+        return self._robot
+
+    def infer(self, obs: Observation) -> Reply:
+        """One step. It continues the present episode, unless `obs` has a `session_id` or an `env_id` of its own."""
+        _check_is_map("the observation", obs)
+        env_id = None if obs.get("env_id") is None else as_id("env_id", obs["env_id"])
+        return self._prepare(self._environment(env_id), obs)()
+
+    @overload
+    def infer_many(self, observations: Mapping[EnvId, Observation]) -> dict[EnvId, Reply]: ...
+    @overload
+    def infer_many(self, observations: Sequence[Observation]) -> list[Reply]: ...
+    def infer_many(self, observations: Any) -> Any:
+        """One step for each environment, all at once: a list by index, or a map by id. The replies come likewise.
+
+        If one fails the others still take their step, and their replies are in the exception's `replies`.
+        """
+        by_id = dict(observations if isinstance(observations, Mapping) else enumerate(observations))
+        for env_id, obs in by_id.items():
+            _check_is_map(f"the observation of environment {env_id!r}", obs)
+        names = [as_id("an environment's id", env_id) for env_id in by_id]
+        sessions = [
+            as_id("session_id", obs["session_id"]) for obs in by_id.values() if obs.get("session_id") is not None
+        ]
+        if len(set(names)) < len(names) or len(set(sessions)) < len(sessions):
+            raise ValueError("two environments have the same id or session_id; expected one each, or histories mix")
+
+        environments = [self._environment(name) for name in names]
+        sends = [self._prepare(environment, obs) for environment, obs in zip(environments, by_id.values())]
+        try:
+            futures = dict(zip(by_id, map(in_background, sends)))
+            errors = {env_id: error for env_id, future in futures.items() if (error := future.exception())}
+        except BaseException:  # Ctrl-C
+            for environment in environments:
+                environment.abandon_request()
+            raise
+        replies = {env_id: future.result() for env_id, future in futures.items() if env_id not in errors}
+        for env_id, error in errors.items():
+            if isinstance(error, PolicyError):
+                count = f" (one of {len(errors)} that failed)" if len(errors) > 1 else ""
+                error.args, error.replies = (f"environment {env_id!r}{count}: {error}",), replies
+            raise error
+        return replies if isinstance(observations, Mapping) else list(replies.values())
+
+    def reset(self, env_ids: Any = None) -> None:
+        """End the episodes of one environment or a list of them, or with no argument all. The next gets a fresh id."""
+        if env_ids is None:
+            environments = list(self._environments.values())
+            self._robot = None  # the server may be given another model between episodes
+        else:
+            listed = env_ids.tolist() if hasattr(env_ids, "tolist") else env_ids
+            if isinstance(listed, (str, bytes)) or not isinstance(listed, Iterable):
+                listed = [listed]
+            names = {as_id("an environment's id", env_id) for env_id in listed}
+            environments = [self._environments[name] for name in names if name in self._environments]
+        for environment in environments:
+            environment.end_all()
+        for told in [in_background(environment.tell_server) for environment in environments]:
+            told.result()
+
+    def close(self) -> None:
+        """End every episode, and close the sockets."""
+        self._closed = True
+        try:
+            self.reset()
+        finally:
+            while self._environments:
+                self._environments.popitem()[1].channel.close()
+
+    def _environment(self, name: str | None) -> Environment:
+        if self._closed:
+            raise PolicyError("the policy is closed")
+        if name not in self._environments:
+            self._environments[name] = Environment(self._new_channel)
+        return self._environments[name]
+
+    def _prepare(self, environment: Environment, obs: Observation) -> Callable[[], Reply]:
+        request = {**self._keys, **obs}
+        request.pop("env_id", None)
+        endpoint = request.pop("endpoint", None)  # without it the reply is a map, whatever the server prefers
+        if endpoint not in (None, "infer"):
+            raise ValueError(f"'endpoint' is {endpoint!r}; expected 'infer' or none. To end an episode, call reset()")
+        reset = request.pop("reset", None)  # done here, where the steps are counted
+        if reset is not None and not (isinstance(reset, (int, np.bool_, np.integer)) and reset in (0, 1)):
+            raise ValueError(f"'reset' is {repr(reset)[:80]}; expected true or false")
+        if reset and request.get("session_id") is not None:
+            environment.end(as_id("session_id", request["session_id"]))
+        elif reset:
+            environment.end_all()
+        return environment.prepare(request)
+
+
+def _check_is_map(name: str, obs: object) -> None:
+    if not isinstance(obs, Mapping):
+        raise TypeError(f"{name} is of type {type(obs).__name__}; expected a dict, by the robot's keys")
