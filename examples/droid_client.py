@@ -1,4 +1,4 @@
-"""A DROID control loop on the stock openpi-client. Replace `StandInArm` with your robot.
+"""DROID's requests, on the stock openpi-client. It has no clock, limits or retries: for a real arm, copy arm.py.
 
 The actions are ABSOLUTE JOINT POSITIONS in radians, then the gripper. Never run them as velocities.
 """
@@ -26,8 +26,8 @@ class StandInArm:
     def film(self) -> dict[str, np.ndarray]:
         """One (180, 320, 3) uint8 frame per camera, in RGB order. OpenCV gives BGR."""
         row, column, channel = np.ogrid[:180, :320, :3]
-        shades = [(row * view + column + 80 * channel + 4 * self._ticks) % 256 for view in range(len(CAMERAS))]
-        return {camera: shade.astype(np.uint8) for camera, shade in zip(CAMERAS, shades, strict=True)}
+        shade = column + 80 * channel + 4 * self._ticks
+        return {camera: ((row * view + shade) % 256).astype(np.uint8) for view, camera in enumerate(CAMERAS)}
 
     def move(self, joints: np.ndarray, gripper: float) -> None:
         """One control step. A real arm takes 1/15 s over it."""

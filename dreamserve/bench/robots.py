@@ -3,19 +3,20 @@
 import json
 import threading
 import time
-import urllib.request
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from websockets.sync.client import connect
-
 from dreamserve.bench.spread import spread
 from dreamserve.errors import StartupError
-from dreamserve.protocol.codec import pack, unpack
+from dreamserve.protocol.codec import pack
 from dreamserve.robot import Robot, sample_observation
+from dreamserve_client.address import Address
+from dreamserve_client.codec import unpack_reply
+from dreamserve_client.connection import OPEN_SECONDS, Connection, http_error, http_get
+from dreamserve_client.errors import PolicyError
 
 _PAGE_SECONDS = 0.5  # how often the live page asks
 
@@ -33,23 +34,21 @@ def request_frame(robot: Robot, session_id: str) -> bytes:
 
 
 def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
+    """On a bare connection: RemotePolicy would add its packing to the times, and hide a failed step by retrying."""
     session_id, samples = f"bench-{uuid.uuid4()}", []
     frame = request_frame(robot, session_id)
-    with connect(url, compression=None, max_size=None, ping_interval=None, proxy=None) as socket:
-        socket.recv()
-        for _ in range(steps):
-            start = time.perf_counter()
-            socket.send(frame)
-            answer = socket.recv()
-            milliseconds = 1000 * (time.perf_counter() - start)
-            if isinstance(answer, str):
-                raise StartupError(f"a step failed during the benchmark: {answer}")
-            reply = unpack(answer)
-            samples.append(
-                Sample(milliseconds, reply["server_timing"]["infer_ms"], reply["session"]["history"] == b"rebuilt")
-            )
-        socket.send(pack({"endpoint": "reset"}))
-        socket.recv()
+    try:
+        with Connection(Address(url)) as connection:
+            for _ in range(steps):
+                start = time.perf_counter()
+                answer = connection.exchange(frame)
+                milliseconds = 1000 * (time.perf_counter() - start)
+                reply = unpack_reply(answer)
+                rebuilt = reply["session"]["history"] == "rebuilt"
+                samples.append(Sample(milliseconds, reply["server_timing"]["infer_ms"], rebuilt))
+            connection.exchange(pack({"endpoint": "reset"}))
+    except PolicyError as error:
+        raise StartupError(f"a step failed during the benchmark: {error}") from error
     return samples
 
 
@@ -81,11 +80,13 @@ def time_many_robots(url: str, robot: Robot, robots: int, steps: int, rounds: in
 @contextmanager
 def open_page(url: str) -> Iterator[None]:
     """Makes the requests of a live page that has a session selected."""
-    closed, opener = threading.Event(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    closed, address = threading.Event(), Address(url)
 
     def get(path: str) -> bytes:
-        with opener.open(f"{url.replace('ws', 'http', 1)}/ui/data/{path}") as response:
-            return response.read()
+        status, body = http_get(address, f"/ui/data/{path}", OPEN_SECONDS)
+        if status != 200:
+            raise http_error(f"/ui/data/{path}", status, body)
+        return body
 
     def watch() -> None:
         key = ""

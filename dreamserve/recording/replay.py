@@ -6,13 +6,14 @@ from typing import Any
 
 import msgpack
 import numpy as np
-from websockets.exceptions import WebSocketException
-from websockets.sync.client import connect
 
-from dreamserve.errors import Refusal, StartupError, one_line
+from dreamserve.errors import Refusal, StartupError
 from dreamserve.protocol.codec import encoding_of, pack, unpack
 from dreamserve.protocol.values import read_numbers
 from dreamserve.recording.format import Episode
+from dreamserve_client.address import Address
+from dreamserve_client.connection import Connection
+from dreamserve_client.errors import PolicyError
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,24 @@ def replay(episode: Episode, url: str, api_key: str | None) -> Comparison:
     changes = {"session_id": f"replay-{uuid.uuid4()}"}
     if episode.header["adapter"]:
         changes["adapter"] = episode.header["adapter"]
-    headers = {"Authorization": f"Api-Key {api_key}"} if api_key else None
+    try:
+        address = Address(url, api_key)
+    except ValueError as error:
+        raise StartupError(f"cannot replay: {error}") from None
     differences: list[float] = []
     left_out = None
     try:
-        with connect(url, additional_headers=headers, compression=None, max_size=None, ping_interval=None) as socket:
-            socket.recv()
+        # A bare connection, which never resends: another server would take a retry for a new step.
+        with Connection(address) as connection:
             for step in episode.steps():
                 if step["step"] != len(differences) + 1:
                     left_out = f"step {len(differences) + 1} is not in the recording, and later steps depend on it"
                     break
-                socket.send(_with_keys(step["request"], changes))
-                differences.append(_difference(step["actions"], socket.recv()))
-            socket.send(pack({"endpoint": "reset", "session_id": changes["session_id"]}))
-    except (OSError, WebSocketException, Refusal) as error:
-        raise StartupError(f"the replay to {url} failed after {len(differences)} steps: {one_line(error)}") from error
+                reply = connection.exchange(_with_keys(step["request"], changes))
+                differences.append(_difference(step["actions"], reply))
+            connection.send(pack({"endpoint": "reset", "session_id": changes["session_id"]}))
+    except (OSError, PolicyError, Refusal) as error:
+        raise StartupError(f"the replay to {url} failed after {len(differences)} steps: {str(error)[:400]}") from error
     return Comparison(differences, left_out)
 
 

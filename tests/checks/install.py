@@ -1,4 +1,4 @@
-"""Installs the last commit outside the checkout, from a built wheel and from a git URL, and serves the stock client."""
+"""Installs the last commit outside the checkout, from a built wheel and from a git URL, and serves both clients."""
 
 import os
 import shlex
@@ -23,7 +23,7 @@ def main():
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone", stderr=subprocess.DEVNULL)
         (wheel,) = Path("dist").glob("*.whl")
         packages = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-        assert packages == {"dreamserve", "dreamserve_dreamzero"}, packages
+        assert packages == {"dreamserve", "dreamserve_client", "dreamserve_dreamzero"}, packages
 
         run(sys.executable, "-m", "venv", "venv")
         pip = [Path("venv/bin/pip").absolute(), "--quiet"]
@@ -33,6 +33,8 @@ def main():
             with serve_process(command=[Path("venv/bin/dreamserve").absolute()]) as server:
                 printed = run(sys.executable, ROOT / "examples/droid_client.py", server.url)
                 assert "step 3 (kept): (24, 8)" in printed and server.http("/ui")[0] == 200, printed
+                printed = run("venv/bin/python", ROOT / "examples/arm.py", server.url, "--steps", "30")
+                assert "30 control steps" in printed, printed
             run(*pip, "uninstall", "--yes", "dreamserve")
             print(f"ok: {source}")
 
