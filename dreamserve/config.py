@@ -15,9 +15,9 @@ from dreamserve.policy import ModelOptions
 from dreamserve.units import parse_bytes
 
 API_KEY_VARIABLE = "DREAMSERVE_API_KEY"
-REPEATABLE = ("adapter",)  # flags that may be given more than once
+REPEATABLE = ("adapter", "allowed_host")  # flags that may be given more than once
 _LISTS = (*REPEATABLE, "steps", "device")
-_FOR_THE_SOCKET = ("host", "port", "reply", "api_key", "api_key_file", "tls_cert", "tls_key")
+_FOR_THE_SOCKET = ("host", "port", "reply", "allowed_host", "api_key", "api_key_file", "tls_cert", "tls_key")
 
 
 # A parser takes what was typed, and raises ValueError with what it expected.
@@ -77,6 +77,13 @@ def _adapters(values: list[str]) -> dict[str, str]:
     return adapters
 
 
+def _host_names(values: list[str]) -> tuple[str, ...]:
+    names = tuple(name.strip().lower().removesuffix(".") for value in values for name in value.split(","))
+    if not all(re.fullmatch(r"[\w-]+(\.[\w-]+)*", name, re.ASCII) for name in names):
+        raise ValueError("a name such as gpu-box.example.org, without a scheme, port or wildcard")
+    return names
+
+
 def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, runs_model: bool = False) -> Any:
     """`runs_model` marks the settings that `plan` and `bench` share with `serve`."""
     return field(default=default, repr=parse is not _key, metadata={"parse": parse, "help": help, "model": runs_model})
@@ -123,6 +130,15 @@ class Config:
     host: str = _setting(_text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
     port: int = _setting(whole_number(0, 65535), "the port, or 0 for any free one (default: 8000)", 8000)
     reply: str = _setting(_one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map")
+    history: bool = _setting(_switch, "on (default), or off: every request starts over, so nothing can mix", True)
+    state_check: str = _setting(
+        _one_of("refuse", "warn"),
+        "refuse (default) or warn, for a state far outside the range seen in training",
+        "refuse",
+    )
+    allowed_host: tuple[str, ...] | None = _setting(
+        _host_names, "without a key, another name under which browsers may reach the server; repeatable"
+    )
     api_key: str | None = _setting(_key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
     api_key_file: Path | None = _setting(_path, "a file that holds the key")
     tls_cert: Path | None = _setting(_path, "a PEM certificate chain, to serve wss:// and https://")

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import stat
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +14,10 @@ from dreamserve.errors import StartupError
 
 
 class Folder:
-    """Counts and deletes only the files that match its pattern. One thread at a time may use it."""
+    """Counts and deletes only the files that match its pattern. One thread at a time may use it.
+
+    Files are reached through the locked handle and never by path, since the path may come to name another's folder.
+    """
 
     def __init__(self, path: Path, pattern: str, budget: int) -> None:
         self.path, self.budget, self._pattern = path, budget, pattern
@@ -31,40 +36,63 @@ class Folder:
         try:
             # On the folder itself, so that it works on a read-only disk, and ends with the process however that ends.
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            found = sorted(
-                ((file.stat(), file.name) for file in self.path.glob(self._pattern) if file.is_file()), key=_age
-            )
+            with os.scandir(handle) as entries:
+                found = [(e.stat(), e.name) for e in entries if fnmatchcase(e.name, self._pattern) and e.is_file()]
         except OSError:
             os.close(handle)
             raise
         self._handle = handle
-        self.sizes = OrderedDict((name, status.st_size) for status, name in found)  # oldest first
+        self.sizes = OrderedDict((name, status.st_size) for status, name in sorted(found, key=_age))  # oldest first
         self.used = sum(self.sizes.values())
 
-    def open(self, name: str, mode: str) -> IO[bytes]:
-        """For writing, readable by the owner alone."""
+    def renew(self) -> None:
+        """Before a write: if the folder has been removed or moved, make it again, unless another server has."""
         if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._handle))):
             removed = self._handle
-            self._take()
+            try:
+                self._take()
+            except BlockingIOError as error:
+                raise OSError(error.errno, "it was removed, and another server has taken its place") from None
             os.close(removed)
-        return open(self.path / name, mode, opener=lambda path, flags: os.open(path, flags, 0o600))
+
+    def open(self, name: str, mode: str) -> IO[bytes]:
+        """A new file is readable by its owner alone."""
+        return open(name, mode, opener=lambda _, flags: os.open(name, flags, 0o600, dir_fd=self._handle))
+
+    def size_on_disk(self, name: str) -> int | None:
+        """None if there is no such file."""
+        try:
+            status = os.stat(name, dir_fd=self._handle)
+        except FileNotFoundError:
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def wrote(self, name: str, size: int) -> None:
         self.used += size - self.sizes.pop(name, 0)
         self.sizes[name] = size
 
+    def rename(self, old: str, new: str) -> None:
+        os.replace(old, new, src_dir_fd=self._handle, dst_dir_fd=self._handle)
+
     def delete(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._handle)
         self.used -= self.sizes.pop(name, 0)
 
     def make_room(self, extra: int, spared: Callable[[str], bool]) -> list[str]:
         """Delete the oldest files until `extra` more bytes fit, or only spared ones are left. Returns their names."""
+        victims, excess = [], self.used + extra - self.budget
+        for name, size in self.sizes.items():
+            if excess <= 0:
+                break
+            if not spared(name):
+                victims.append(name)
+                excess -= size
         deleted = []
-        for name in list(self.sizes) if self.used + extra > self.budget else ():
-            if self.used + extra > self.budget and not spared(name):
-                with suppress(OSError):
-                    self.delete(name)
-                    deleted.append(name)
+        for name in victims:
+            with suppress(OSError):
+                self.delete(name)
+                deleted.append(name)
         return deleted
 
     def sync(self) -> None:

@@ -11,6 +11,7 @@ from dreamserve.errors import StepError
 from dreamserve.launch import make_engine
 from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack_python
+from dreamserve.protocol.step_request import Defaults
 from dreamserve.sessions.owner import SessionOwner
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class LocalPolicy:
 
     def __init__(self, config: Config) -> None:
         self._engine, self._owner = make_engine(config), SessionOwner()
+        self._defaults = Defaults(history=config.history, state_check=config.state_check)
         self._lock, self._closed = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
         self._helper = ThreadPoolExecutor(1, "engine-helper")
@@ -43,9 +45,9 @@ class LocalPolicy:
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
         self._check_open()
-        asked, _ = openpi.read_request(pack_python(request), self._engine.policy)
+        asked, _ = openpi.read_request(pack_python(request), self._engine.policy, self._defaults)
         if isinstance(asked, openpi.Reset):
-            self._call(self._engine.reset(self._owner, asked.session_ids))
+            self._call(self._engine.reset(self._owner, asked.session_ids(self._owner.session_id)))
             return {}
         result = self._call(self._engine.step(self._owner, asked))
         return openpi.reply_map(result) | {"actions": result.actions.copy()}

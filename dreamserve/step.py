@@ -9,6 +9,7 @@ import numpy as np
 from dreamserve.errors import StepError
 from dreamserve.policy import Arrays, Picture, Request
 
+PRIORITIES = ("normal", "high")
 _STORABLE_DTYPES = {"bool", "complex64", *(f"float{bits}" for bits in (16, 32, 64))}
 _STORABLE_DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
@@ -52,10 +53,14 @@ class StepRequest:
     """A robot's request that has been decoded, validated and prepared for the model."""
 
     session_id: str | None  # None: the session of the connection that it came on
+    env_id: str | None  # without an id, one of several sessions of that connection
+    starts_over: bool
+    priority: str
     model_request: Request
     return_video: bool  # whether the robot asked for it; an operator can have the model predict one too
     cameras: tuple[str, ...]  # the keys that the frames came under
     conversions: Mapping[str, str]  # by kind: what to log, once per session
+    warnings: Mapping[str, str]  # likewise
     message: bytes  # as it came, for a recording
     digest: str  # of the message, to recognise a retry
     # For people to look at:

@@ -75,6 +75,7 @@ def test_binary_units_an_empty_file_and_flags_over_the_file(load):
         ("api_key: s3cret key", "without spaces"),
         (b"model: caf\xe9", "not UTF-8"),
         ("tls_cert: a", "both"),
+        ("allowed_host: [a.org, 'http://b.org']", "without a scheme"),
         ("replicas: 2\ndevice: [cuda:0, cuda:1]", "a replica has one GPU"),
     ],
 )

@@ -55,18 +55,18 @@ class Engine:
             result = await self._run(owner, turn.journal, request)
             if request.return_video and result.frames is not None:
                 result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
-            result = await self.sessions.advance(turn, result)
+            result = await self.sessions.advance(turn, result, robot)
         if self.recorder:
             self.recorder.add(request, result, robot)
         return result
 
-    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None = None) -> None:
-        """End the named sessions, or all of this owner's."""
-        await self.sessions.reset(owner, session_ids)
+    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None = None) -> bool:
+        """End the named sessions, or all of this owner's. Returns whether there were any."""
+        return await self.sessions.reset(owner, session_ids)
 
-    def disconnect(self, owner: SessionOwner) -> None:
-        """Its queued step is dropped, its blocks are freed, and its named sessions wait for the next owner."""
-        self.sessions.disconnect(owner)
+    def disconnect(self, owner: SessionOwner, resets: Iterable[Iterable[str] | None] = ()) -> None:
+        """Its queued step is dropped and its blocks freed. Named sessions that `resets` spare wait for a new owner."""
+        self.sessions.disconnect(owner, resets)
 
     def stats(self) -> dict[str, Any]:
         backend, counts, policy = self.backend.stats(), self.sessions.counts, self.policy

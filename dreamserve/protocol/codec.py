@@ -99,14 +99,21 @@ def encoding_of(value: Any) -> Encoding | None:
 def as_array(key: str, packed: dict[str, Any]) -> np.ndarray:
     """A read-only view of a packed array's bytes: numbers, booleans or strings. A scalar has shape ()."""
     name = packed.get("dtype" if encoding_of(packed) == "openpi" else "type")
+    kind = packed.get("kind") or b""  # msgpack-numpy's: V for a structure, O for a pickle, else nothing or a letter
     try:
-        if packed.get("kind") or type(name) is not bytes or not _DTYPE.fullmatch(name):
+        if kind in (b"V", b"O") or type(name) is not bytes or not _DTYPE.fullmatch(name):
             raise TypeError
         dtype = np.dtype(name.decode())
     except (TypeError, ValueError):
-        came = "a structured dtype" if isinstance(name, list) else f"the dtype {describe(name)}"
+        came = "a structured dtype" if isinstance(name, list) or kind == b"V" else f"the dtype {describe(name)}"
         expected = "integers, floats or text, not objects, structures or complex numbers"
-        raise Refusal(f"{key!r} has {came}; expected {expected}", "encoding") from None
+        raise Refusal(
+            f"{key!r} has {'pickled objects' if kind == b'O' else came}; expected {expected}", "encoding"
+        ) from None
+    if kind not in (b"", dtype.kind.encode()):
+        raise Refusal(
+            f"{key!r} has the kind {describe(kind)}; expected {dtype.kind!r} for {dtype}, or none", "encoding"
+        )
 
     data = packed.get("data")
     if "__npgeneric__" in packed:  # the value itself, not its bytes

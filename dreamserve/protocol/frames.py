@@ -1,44 +1,50 @@
 """One camera's frames, from the forms that clients send to (T, H, W, 3) uint8 RGB at the camera's size."""
 
-import io
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dreamserve.errors import Refusal, one_line
+from dreamserve.errors import Refusal
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe
+from dreamserve.protocol.effort import Effort
+from dreamserve.protocol.pictures import Encoded
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera
 
 Conversions = dict[str, str]  # by kind, so that each is logged once per session
 
 
-def read_frames(key: str, value: Any, camera: Camera, used: int, conversions: Conversions) -> tuple[np.ndarray, int]:
+def read_frames(
+    key: str, value: Any, camera: Camera, used: int, conversions: Conversions, effort: Effort
+) -> tuple[np.ndarray, int]:
     """The newest `used` frames, and how many came. All are checked, but only those are converted."""
     items = value if isinstance(value, list) else [value]
     if not items:
         raise Refusal(f"{key!r} is an empty list; expected at least one frame", "value")
     _check_count(key, len(items))
     if all(type(item) is bytes for item in items):
-        images = [_open_image(key, item) for item in items]
-        conversions[f"decoded {key}"] = f"{key!r} comes as {images[-1].format} and is decoded"
-        count, newest = (
-            len(images),
-            (_decode_image(key, images.pop(index)) for index in range(-min(used, len(images)), 0)),
-        )
+        pictures = [Encoded(key, item) for item in items]
+        for picture in pictures:
+            _check_size(key, picture.height, picture.width)
+        conversions[f"decoded {key}"] = f"{key!r} comes as {pictures[-1].format} and is decoded"
+        effort.spend(sum(4 * picture.height * picture.width * picture.passes() for picture in pictures[-used:]))
+        count, newest = len(pictures), (picture.decode() for picture in pictures[-used:])
     else:
         clips = [_as_clip(key, plain(key, item), camera) for item in items]
         count = sum(len(clip) for clip in clips)
         _check_count(key, count)
+        raw = [frame for clip in clips for frame in clip][-used:]
+        effort.spend(sum(4 * frame[..., 0].size for frame in raw))
         scale = _pixel_scale(key, clips)
-        newest = (_to_uint8(frame, scale) for frame in [frame for clip in clips for frame in clip][-used:])
+        newest = (_to_uint8(frame, scale) for frame in raw)
     if count > used:
         conversions["older frames"] = f"{count} frames a camera came; only the newest {used} are used"
 
     frames: list[np.ndarray] = []
     for frame in newest:
+        effort.spend()
         size = frames[0].shape[:2] if frames else _size_for(frame, camera)
         if frame.shape[:2] != size:
             conversions[f"resized {key}"] = (
@@ -66,31 +72,6 @@ def _check_count(key: str, count: int) -> None:
 def _check_size(key: str, height: int, width: int) -> None:
     if max(height, width) > limits.SIDE_PIXELS:
         raise Refusal(f"{key!r} is {height}x{width}; expected at most {limits.SIDE_PIXELS} pixels a side", "limit")
-
-
-def _open_image(key: str, data: bytes) -> Image.Image:
-    """Reads the header only."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
-    except Image.DecompressionBombError:
-        raise Refusal(f"{key!r} is too large; expected at most {limits.SIDE_PIXELS} pixels a side", "limit") from None
-    except Exception:  # Pillow's parsers raise several kinds
-        raise Refusal(
-            f"{key!r} is {len(data):,} bytes that are no JPEG or PNG; expected those, or an array", "value"
-        ) from None
-    _check_size(key, image.height, image.width)
-    if image.mode.startswith(("I", "F")):
-        raise Refusal(f"{key!r} is a picture of mode {image.mode}, as for depth; expected 8-bit colour", "value")
-    return image
-
-
-def _decode_image(key: str, image: Image.Image) -> np.ndarray:
-    try:
-        return np.asarray(image.convert("RGB"))
-    except Exception as error:
-        raise Refusal(
-            f"{key!r} is a damaged {image.format} ({one_line(error)}); expected a whole one", "value"
-        ) from None
 
 
 def _as_clip(key: str, array: Any, camera: Camera) -> np.ndarray:

@@ -9,3 +9,7 @@ FRAMES = 64
 SIDE_PIXELS = 4096
 PROMPT_BYTES = 8 << 10
 ID_BYTES = 256
+PICTURE_SEGMENTS = 256  # of a JPEG or PNG, before its pixels; a camera writes a dozen
+PNG_DATA_CHUNKS = 16_384
+JPEG_TABLE_BYTES = 16 << 10
+JPEG_SCANS = 32  # a progressive one has about ten

@@ -8,6 +8,7 @@ import numpy as np
 
 from dreamserve.errors import Refusal
 from dreamserve.protocol import limits
+from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions, read_frames
 from dreamserve.protocol.values import read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot, StateField
@@ -15,7 +16,9 @@ from dreamserve.robot import Camera, Observation, Robot, StateField
 Message = Mapping[str, Any]
 
 
-def read_observation(message: Message, robot: Robot, conversions: Conversions) -> tuple[Observation, tuple[str, ...]]:
+def read_observation(
+    message: Message, robot: Robot, conversions: Conversions, effort: Effort
+) -> tuple[Observation, tuple[str, ...]]:
     """The observation, and the names of the cameras that it came from."""
     keys = _camera_keys(message, robot)
     state = {field.key: _read_state(message, field) for field in robot.state}
@@ -23,7 +26,7 @@ def read_observation(message: Message, robot: Robot, conversions: Conversions) -
 
     clips, counts = {}, {}
     for camera, key in keys.items():
-        clips[camera], counts[key] = read_frames(key, message[key], camera, robot.frames, conversions)
+        clips[camera], counts[key] = read_frames(key, message[key], camera, robot.frames, conversions, effort)
     if len(set(counts.values())) > 1:
         came = ", ".join(f"{key!r} has {count}" for key, count in counts.items())
         raise Refusal(f"the cameras have different frame counts: {came}; expected the same for all", "shape")
@@ -76,18 +79,25 @@ def _read_state(message: Message, field: StateField) -> np.ndarray:
         raise Refusal(f"{key!r} has shape {numbers.shape}; expected one row of {expected}{hint}", "shape")
 
     with np.errstate(all="ignore"):
-        values = numbers.reshape(-1).astype(np.float64)
-    for column, (value, low, high) in enumerate(zip(values, field.low, field.high, strict=True)):
-        if not np.isfinite(value):
-            raise Refusal(f"{key!r}[{column}] is {value}; expected a finite number", "value")
-        slack = max(high - low, 1)
-        if not low - slack <= value <= high + slack:
-            raise Refusal(
-                f"{key!r}[{column}] is {value:g}; expected a value near the range {low:g} to {high:g} seen in "
-                "training. Are its units the same (radians, not degrees; a gripper in 0 to 1, not 0 to 255)?",
-                "range",
-            )
-    return values.astype(np.float32)
+        values = numbers.reshape(-1).astype(np.float64).astype(np.float32)
+    if not np.isfinite(values).all():
+        column = int(np.isfinite(values).argmin())
+        raise Refusal(f"{key!r}[{column}] is {numbers.reshape(-1)[column]}; expected a finite number", "value")
+    return values
+
+
+def out_of_range(robot: Robot, state: Mapping[str, np.ndarray]) -> str | None:
+    """The first value that is so far from all that training saw that its units are in doubt, in words."""
+    for field in robot.state:
+        for column, (value, low, high) in enumerate(zip(state[field.key], field.low, field.high, strict=True)):
+            slack = max(high - low, 1)
+            if not np.float32(low - slack) <= value <= np.float32(high + slack):
+                return (
+                    f"{field.key!r}[{column}] is {value:g}; expected a value near the range {low:g} to {high:g} "
+                    "seen in training. Are its units the same (radians, not degrees; a gripper in 0 to 1, not 0 to "
+                    "255)?"
+                )
+    return None
 
 
 def _read_prompt(message: Message, robot: Robot) -> str:

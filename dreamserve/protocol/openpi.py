@@ -1,17 +1,19 @@
 """The OpenPI dialect: its handshake, its two requests and its replies. Any bytes give a request or a Refusal."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dreamserve.errors import Refusal
-from dreamserve.policy import Adapter, Policy
+from dreamserve.policy import Policy
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import Encoding, describe, encoding_of, pack, unpack
+from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.observation import Message
-from dreamserve.protocol.step_request import optional_text, read_id, read_step_request
+from dreamserve.protocol.step_request import Defaults, optional_text, read_id, read_step_request
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera, Robot, StateField
 from dreamserve.step import StepRequest, StepResult
@@ -21,7 +23,14 @@ RESET_DONE = "reset successful"
 
 @dataclass(frozen=True)
 class Reset:
-    session_ids: list[str] | None  # None: this connection's sessions
+    named: list[str] | None = None
+    env_ids: list[str] | None = None
+
+    def session_ids(self, id_of: Callable[[None, str], str]) -> list[str] | None:
+        """None for all of this connection's sessions. As in a step, `env_id` counts only without an id."""
+        if self.named is None and self.env_ids is not None:
+            return [id_of(None, env_id) for env_id in self.env_ids]
+        return self.named
 
 
 @dataclass(frozen=True)
@@ -45,26 +54,28 @@ def handshake(robot: Robot) -> dict[str, Any]:
     }
 
 
-def read_request(frame: bytes, policy: Policy, path_adapter: Adapter = None) -> tuple[StepRequest | Reset, ReplyForm]:
-    message = unpack(frame)
-    if not isinstance(message, dict) or encoding_of(message):
-        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
-    endpoint = optional_text(message, "endpoint")
+def read_request(
+    frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
+) -> tuple[StepRequest | Reset, ReplyForm]:
+    message, endpoint = _read_map(frame)
     if endpoint == "reset":
-        return Reset(_read_reset_ids(message)), ReplyForm()
-    if endpoint not in (None, "infer"):
-        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
-
-    request = read_step_request(frame, message, policy, path_adapter)
+        return _read_reset(message), ReplyForm()
+    request = read_step_request(frame, message, policy, defaults or Defaults(), effort or Effort())
     encoding = _read_encoding(message, policy.robots[request.model_request.adapter])
     return request, ReplyForm(encoding, endpoint is not None and encoding == "openpi" and not request.return_video)
+
+
+def read_reset(frame: bytes) -> Reset | None:
+    """None for a step."""
+    message, endpoint = _read_map(frame)
+    return _read_reset(message) if endpoint == "reset" else None
 
 
 def reply_map(result: StepResult) -> dict[str, Any]:
     """Only the actions are an array, since openpi's ActionChunkBroker would index any other by control step."""
     reply = {
         "actions": result.actions,
-        "server_timing": {"infer_ms": result.infer_ms},
+        "server_timing": {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms},
         "session": {
             "id": result.session_id,
             "step": result.journal.step,
@@ -75,8 +86,18 @@ def reply_map(result: StepResult) -> dict[str, Any]:
     return reply | {"video": result.video} if result.video else reply
 
 
-def pack_reply(result: StepResult, form: ReplyForm, prefers_array: bool) -> bytes:
-    return pack(result.actions if prefers_array and form.may_be_array else reply_map(result), form.encoding)
+def pack_reply(result: StepResult, form: ReplyForm, as_array: bool) -> bytes:
+    return pack(result.actions if as_array and not result.video else reply_map(result), form.encoding)
+
+
+def _read_map(frame: bytes) -> tuple[Message, str | None]:
+    message = unpack(frame)
+    if not isinstance(message, dict) or encoding_of(message):
+        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
+    endpoint = optional_text(message, "endpoint")
+    if endpoint not in (None, "infer", "reset"):
+        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
+    return message, endpoint
 
 
 def _read_encoding(message: Message, robot: Robot) -> Encoding:
@@ -87,8 +108,13 @@ def _read_encoding(message: Message, robot: Robot) -> Encoding:
     return "msgpack-numpy" if "msgpack-numpy" in map(encoding_of, values) else "openpi"
 
 
-def _read_reset_ids(message: Message) -> list[str] | None:
-    given = {key: message[key] for key in ("session_id", "session_ids") if message.get(key) is not None}
+def _read_reset(message: Message) -> Reset:
+    named = _read_ids(message, "session_id", "session_ids")
+    return Reset(named, _read_ids(message, "env_id", "env_ids") if named is None else None)
+
+
+def _read_ids(message: Message, *keys: str) -> list[str] | None:
+    given = {key: message[key] for key in keys if message.get(key) is not None}
     ids = []
     for key, value in given.items():
         if encoding_of(value) and value.get("shape") == [0]:

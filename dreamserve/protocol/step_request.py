@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,45 @@ from dreamserve.errors import Refusal, StepError, one_line
 from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of
+from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions
-from dreamserve.protocol.observation import Message, read_observation
+from dreamserve.protocol.observation import Message, out_of_range, read_observation
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
-from dreamserve.step import StepRequest
+from dreamserve.step import PRIORITIES, StepRequest
 
 log = logging.getLogger(__name__)
 
+_ID_KEYS = ("session_id", "env_id")
+_EFFORT_PER_CHARACTER = 16 << 10  # cleaning text is slow, and a prompt of a thousand characters is no robot's
 
-def read_step_request(frame: bytes, message: Message, policy: Policy, path_adapter: Adapter) -> StepRequest:
-    session_id = None if message.get("session_id") is None else read_id("session_id", message["session_id"])
-    adapter = _read_adapter(message, policy, path_adapter)
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the server's settings and a connection's URL say of its requests."""
+
+    adapter: Adapter = None
+    history: bool = True
+    state_check: str = "refuse"
+    priority: str = "normal"
+
+
+def read_step_request(frame: bytes, message: Message, policy: Policy, given: Defaults, effort: Effort) -> StepRequest:
+    session_id, env_id = (None if message.get(key) is None else read_id(key, message[key]) for key in _ID_KEYS)
+    adapter = _read_adapter(message, policy, given.adapter)
     sampling = _read_sampling(message, policy.recipe)
-    return_video = _read_return_video(message, policy)
+    starts_over, return_video = _read_switch(message, "reset"), _read_switch(message, "return_video")
+    if return_video and "return_video" not in policy.supports:
+        raise Refusal("'return_video' is true; expected false, as this model predicts no video", "value")
+    priority = optional_text(message, "priority")
+    if priority not in (None, *PRIORITIES):
+        raise Refusal(f"'priority' is {priority!r}; expected 'normal' or 'high'", "value")
     conversions: Conversions = {}
-    observation, cameras = read_observation(message, policy.robots[adapter], conversions)
+    observation, cameras = read_observation(message, policy.robots[adapter], conversions, effort)
+    doubt = out_of_range(policy.robots[adapter], observation.state)
+    if doubt and given.state_check == "refuse":
+        raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
+    effort.spend(_EFFORT_PER_CHARACTER * len(observation.prompt))
     try:
         model_request = Request(policy.prepare(observation, adapter), sampling, adapter, return_video)
         picture = policy.picture(model_request)
@@ -36,10 +60,14 @@ def read_step_request(frame: bytes, message: Message, policy: Policy, path_adapt
         raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
     return StepRequest(
         session_id=session_id,
+        env_id=env_id,
+        starts_over=starts_over or not given.history,
+        priority=priority or given.priority,
         model_request=model_request,
         return_video=return_video,
         cameras=cameras,
         conversions=conversions,
+        warnings={"range": doubt} if doubt else {},
         message=frame,
         digest=hashlib.sha256(frame).hexdigest(),
         prompt=observation.prompt,
@@ -113,10 +141,10 @@ def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
     return sampling
 
 
-def _read_return_video(message: Message, policy: Policy) -> bool:
-    wanted = _setting("return_video", message.get("return_video"))
-    if not (wanted is None or (isinstance(wanted, int) and wanted in (0, 1))):
-        raise Refusal(f"'return_video' is {describe(message['return_video'])}; expected true or false", "value")
-    if wanted and "return_video" not in policy.supports:
-        raise Refusal("'return_video' is true; expected false, as this model predicts no video", "value")
-    return bool(wanted)
+def _read_switch(message: Message, key: str) -> bool:
+    value = _setting(key, message.get(key))
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if not (value is None or (isinstance(value, int) and value in (0, 1))):
+        raise Refusal(f"{key!r} is {describe(message[key])}; expected true or false", "value")
+    return bool(value)

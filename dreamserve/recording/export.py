@@ -8,6 +8,7 @@ import numpy as np
 from dreamserve.errors import StartupError
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import unpack
+from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import read_frames
 from dreamserve.recording.format import Episode
 from dreamserve.robot import Camera
@@ -36,6 +37,6 @@ def _frames(episode: Episode) -> Iterator[np.ndarray]:
         message, clips = unpack(step["request"]), []
         for name in step["cameras"]:
             key = next(key for key in (name, *cameras.get(name, {}).get("aliases", ())) if message.get(key) is not None)
-            clips.append(read_frames(key, message[key], Camera(key, height, width), limits.FRAMES, {})[0])
+            clips.append(read_frames(key, message[key], Camera(key, height, width), limits.FRAMES, {}, Effort())[0])
         strip = np.concatenate(clips, axis=2)
         yield from (strip[index * len(strip) // shown] for index in range(shown))

@@ -99,7 +99,8 @@ class Recorder:
         folder, episode = self._folder, header["episode"]
         name = self._files.get(episode, "")
         content = pack(step)
-        if name not in folder.sizes or not (folder.path / name).exists():
+        folder.renew()
+        if name not in folder.sizes or folder.size_on_disk(name) is None:
             name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{episode[:8]}.msgpack"
             content = pack(header) + content
         size = folder.sizes.get(name, 0)
@@ -114,7 +115,7 @@ class Recorder:
                 file.write(content)
         finally:
             with suppress(OSError):
-                folder.wrote(name, (folder.path / name).stat().st_size)
+                folder.wrote(name, folder.size_on_disk(name) or 0)
                 if folder.sizes[name] == 0:
                     folder.delete(name)
         self._files[episode] = name

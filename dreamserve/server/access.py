@@ -1,34 +1,69 @@
 """Who may use the socket and the routes."""
 
 import hmac
+import ipaddress
 import re
+import socket
 
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_OPEN_PATHS = re.compile(r"/health|/healthz|/ui|/ui/|/ui/[\w-]+\.(css|js|svg)")
+from dreamserve.config import Config
+
+_HEALTH_PATHS = ("/health", "/healthz")
+_PAGE_PATHS = re.compile(r"/ui|/ui/|/ui/[\w-]+\.(css|js|svg)")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, config: Config) -> None:
+        self._app, self._api_key = app, config.api_key
+        own = socket.gethostname().lower()
+        short = own.partition(".")[0]
+        self._names = {"localhost", own, short, f"{short}.local", config.host.lower(), *(config.allowed_host or ())}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["type"] == "http" and _OPEN_PATHS.fullmatch(scope["path"])
-        denial = None if is_open else self._denial(Headers(scope=scope))
-        await (denial or self._app)(scope, receive, send)
+        await (self._denial(scope) or self._app)(scope, receive, send)
 
-    def _denial(self, headers: Headers) -> PlainTextResponse | None:
-        origin = headers.get("origin")
-        if origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower():
-            return PlainTextResponse("pages from another origin may not use this server\n", 403)
-        if self._api_key is None:
+    def _denial(self, scope: Scope) -> PlainTextResponse | None:
+        headers, is_http = Headers(scope=scope), scope["type"] == "http"
+        if is_http and scope["path"] in _HEALTH_PATHS:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() in ("api-key", "bearer") and hmac.compare_digest(
-            key.strip().encode(), self._api_key.encode()
-        ):
+        # Any site can point its own name at this address, and its pages then count as ours to the browser.
+        host = headers.get("host", "").lower()
+        if self._api_key is None and _from_browser(headers, is_http) and not self._is_ours(host):
+            remedy = "use the server's address, or start it with --allowed-host and this name, or with an API key"
+            return PlainTextResponse(f"browsers are not served under this name; {remedy}\n", 403)
+        if is_http and _PAGE_PATHS.fullmatch(scope["path"]):
+            return None
+        origin = headers.get("origin")
+        if origin is not None and origin.partition("://")[2].lower() != host:
+            return PlainTextResponse("pages from another origin may not use this server\n", 403)
+        if self._api_key is None or _has_key(headers, self._api_key):
             return None
         message = "the API key is missing or wrong; send 'Authorization: Api-Key KEY' or 'Authorization: Bearer KEY'\n"
         return PlainTextResponse(message, 401, {"WWW-Authenticate": "Bearer"})
+
+    def _is_ours(self, host: str) -> bool:
+        name = re.sub(r":\d*$", "", host).removesuffix(".")
+        try:
+            ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
+        except ValueError:
+            return name in self._names
+        return True
+
+
+def _has_key(headers: Headers, api_key: str) -> bool:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return scheme.lower() in ("api-key", "bearer") and hmac.compare_digest(key.strip().encode(), api_key.encode())
+
+
+def _from_browser(headers: Headers, is_http: bool) -> bool:
+    """By headers that a page can neither remove nor, in the exceptions, forge."""
+    if not is_http:  # Python's websocket-client sends an Origin, and unlike any browser no User-Agent
+        return "origin" in headers and "user-agent" in headers
+    if "sec-fetch-mode" in headers and not {"sec-fetch-site", "origin"} & {*headers}:  # Node's fetch
+        return False
+    # A page's GET to its own origin has no Origin.
+    is_mozilla = re.match("Mozilla/(?!.*PowerShell)", headers.get("user-agent", "")) is not None
+    return is_mozilla or any(name in headers for name in ("origin", "sec-fetch-site", "accept-language"))

@@ -24,7 +24,7 @@ def create_app(service: Service) -> FastAPI:
     # Without redirects, since DELETE /v1/sessions/ with an empty id must not become another request.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     engine, sessions = service.engine, service.engine.sessions
-    app.add_middleware(Access, api_key=engine.config.api_key)
+    app.add_middleware(Access, config=engine.config)
     prefers_array = engine.config.reply == "array"
 
     @app.websocket("/")

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -14,26 +14,39 @@ from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter
 from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.step_request import unknown_adapter
+from dreamserve.protocol.effort import Effort
+from dreamserve.protocol.step_request import Defaults, unknown_adapter
+from dreamserve.server.intake import FREE_MESSAGE_BYTES
 from dreamserve.server.service import Service
-from dreamserve.server.transport import PEER
+from dreamserve.server.transport import PEER, Message, Peer
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.step import PRIORITIES, StepRequest
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 4096
 _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
+_URL_OPTIONS = {"reply": ("map", "array"), "history": ("on", "off"), "priority": PRIORITIES}
+# After a reset that ended nothing, the next reset waits, so that a loop of them cannot take the event loop.
+_RESET_PAUSE_SECONDS, _RESET_PAUSE_PER_ID = 0.05, 0.001
 
 
 async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
-    if adapter is not None and adapter not in service.engine.policy.robots:
-        await _deny(socket, 404, str(unknown_adapter(adapter, service.engine.policy)))
-    elif service.connections >= MAX_CONNECTIONS:
-        await _deny(socket, 503, f"the server has {MAX_CONNECTIONS} connections, which is its bound")
+    policy, max_robots = service.engine.policy, service.acceptor.max_robots
+    options = {name: socket.query_params[name] for name in _URL_OPTIONS if name in socket.query_params}
+    if wrong := [name for name, value in options.items() if value not in _URL_OPTIONS[name]]:
+        expected = " or ".join(_URL_OPTIONS[wrong[0]])
+        await _deny(socket, 400, f"?{wrong[0]} is {options[wrong[0]][:80]!r}; expected {expected}")
+    elif adapter is not None and adapter not in policy.robots:
+        await _deny(socket, 404, str(unknown_adapter(adapter, policy)))
+    elif service.connections >= max_robots:
+        await _deny(socket, 503, f"the server has {max_robots} connections, which is its bound")
     else:
+        config = service.engine.config
+        history = options["history"] == "on" if "history" in options else config.history
+        defaults = Defaults(adapter, history, config.state_check, options.get("priority", "normal"))
         service.connections += 1
         try:
-            await Connection(socket, service, adapter, prefers_array).serve()
+            await Connection(socket, service, defaults, options.get("reply"), prefers_array).serve()
         finally:
             service.connections -= 1
 
@@ -44,33 +57,60 @@ async def _deny(socket: WebSocket, status: int, reason: str) -> None:
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
-        self._socket, self._service, self._adapter, self._prefers_array = socket, service, adapter, prefers_array
-        self._owner = SessionOwner(socket.scope["extensions"][PEER]["protocol"].is_alive)
-        self._next_message: asyncio.Task[Mapping[str, Any]] | None = None
+    def __init__(
+        self, socket: WebSocket, service: Service, defaults: Defaults, reply: str | None, prefers_array: bool
+    ) -> None:
+        """`reply` is what the URL asks for. Without it, a request that may get an array does if `prefers_array`."""
+        self._socket, self._service, self._engine, self._defaults = socket, service, service.engine, defaults
+        self._reply, self._prefers_array = reply, prefers_array
+        self._peer: Peer = socket.scope["extensions"][PEER]["protocol"]
+        self._owner = SessionOwner(self._peer.is_alive)
+        self._next_reset_at = 0.0
 
     async def serve(self) -> None:
-        with suppress(WebSocketDisconnect):
+        peer = self._peer
+        peer.urgent, peer.on_close = self._defaults.priority == "high", self._disconnect
+        with suppress(WebSocketDisconnect, RuntimeError):  # the peer has closed first
             try:
                 await self._socket.accept()
-                await self._socket.send_bytes(pack(openpi.handshake(self._service.engine.policy.robots[self._adapter])))
+                self._service.acceptor.admit(peer.transport.get_extra_info("socket").fileno())
+                await self._socket.send_bytes(
+                    pack(openpi.handshake(self._engine.policy.robots[self._defaults.adapter]))
+                )
                 code, reason = await self._converse()
             finally:
-                self._service.engine.disconnect(self._owner)
-                if self._next_message:
-                    self._next_message.cancel()
-            with suppress(RuntimeError):  # the peer has closed first
-                if reason:
-                    await self._socket.send_text(reason)
-                # The reason goes in the close frame too, which is all that one client shows.
-                await self._socket.close(code, reason.encode()[:123].decode(errors="ignore"))
+                self._engine.disconnect(self._owner)
+                peer.stop_reading()
+            if reason:
+                await self._socket.send_text(reason)
+            # The reason goes in the close frame too, which is all that one client shows.
+            await self._socket.close(code, reason.encode()[:123].decode(errors="ignore"))
+
+    def _disconnect(self) -> None:
+        """At once, so that its queued step never runs. Of what it sent ahead, only the resets count."""
+        self._engine.disconnect(self._owner, self._unanswered_resets())
+
+    def _unanswered_resets(self) -> Iterator[list[str] | None]:
+        for message in list(self._peer.inbox):
+            with suppress(Refusal):
+                if reset := self._small_reset(message):
+                    yield reset.session_ids(self._owner.session_id)
 
     async def _converse(self) -> tuple[int, str]:
         """Until the connection must close. Returns the close code, and the error to send before it."""
         service = self._service
         try:
-            while True:
-                await self._answer_next()
+            while (message := await self._peer.next_message()) and not self._engine.backend.draining:
+                service.answering += 1
+                try:
+                    reply = await self._answer(message)
+                finally:
+                    service.answering -= 1
+                with suppress(RuntimeError):  # closed during the step
+                    await (self._socket.send_text(reply) if isinstance(reply, str) else self._socket.send_bytes(reply))
+                self._peer.answered(message)
+                await asyncio.sleep(0)  # messages sent ahead must not keep the event loop from the others
+            raise Dropped
         except Dropped:
             return _RESTARTING, ""
         except WebSocketDisconnect:
@@ -85,40 +125,43 @@ class Connection:
             log.error("a request failed: %s", error, exc_info=not expected)
             return _OUR_FAULT, str(error) if expected else f"the server failed: {one_line(error)}"
 
-    async def _answer_next(self) -> None:
-        message = await (self._next_message or self._receive())
-        self._next_message = None
-        if message["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        if message.get("bytes") is None:
+    async def _answer(self, message: Message) -> bytes | str:
+        if message.data is None:
             raise Refusal("the message is a text frame; expected a binary frame that holds a msgpack map", "encoding")
-        self._service.answering += 1
-        try:
-            reply = await self._answer(message["bytes"])
-        finally:
-            self._service.answering -= 1
-        with suppress(RuntimeError):  # closed during the step: the next message says so
-            await (self._socket.send_text(reply) if isinstance(reply, str) else self._socket.send_bytes(reply))
+        if reset := self._small_reset(message):
+            return await self._reset(reset)
+        service, arrived, recorded = self._service, time.perf_counter(), self._engine.recorder is not None
 
-    async def _receive(self) -> Mapping[str, Any]:
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            self._service.engine.disconnect(self._owner)
-        return message
+        def read(effort: Effort) -> tuple[StepRequest | openpi.Reset, openpi.ReplyForm]:
+            request, form = openpi.read_request(message.data or b"", self._engine.policy, self._defaults, effort)
+            return request if recorded or isinstance(request, openpi.Reset) else replace(request, message=b""), form
 
-    async def _answer(self, frame: bytes) -> bytes | str:
-        service, engine, arrived = self._service, self._service.engine, time.perf_counter()
-        # In a thread, so that one robot's large pictures hold up no other socket.
-        request, form = await asyncio.to_thread(openpi.read_request, frame, engine.policy, self._adapter)
-        if isinstance(request, openpi.Reset):
-            await engine.reset(self._owner, request.session_ids)
-            return openpi.RESET_DONE
-
-        self._next_message = asyncio.create_task(self._receive())  # read on, or a close during the step goes unseen
-        await asyncio.sleep(0)  # a close that has come already is seen now, before this request can claim its session
-        request = service.previews.with_wanted_video(request.session_id or self._owner.own_id, request)
-        result = await engine.step(self._owner, request)
-        await service.previews.note(request, result)
+        async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
+            if isinstance(request, openpi.Reset):
+                return await self._reset(request)
+            if not recorded:
+                message.release()
+            self._peer.urgent = request.priority == "high"
+            session_id = self._owner.session_id(request.session_id, request.env_id)
+            request = service.previews.with_wanted_video(session_id, request)
+            result = await self._engine.step(self._owner, request)
+            await service.previews.note(request, result)
         if not result.retried:
-            service.observe(result, time.perf_counter() - arrived)
-        return openpi.pack_reply(result, form, self._prefers_array)
+            service.observe(request, result, time.perf_counter() - arrived)
+        as_array = self._reply == "array" if self._reply else self._prefers_array and form.may_be_array
+        return openpi.pack_reply(result, form, as_array)
+
+    def _small_reset(self, message: Message) -> openpi.Reset | None:
+        """Read here and not in a thread, where it could wait, or be overtaken by the close that follows it."""
+        data = message.data
+        return openpi.read_reset(data) if data and len(data) <= FREE_MESSAGE_BYTES and b"reset" in data else None
+
+    async def _reset(self, reset: openpi.Reset) -> str:
+        if (pause := self._next_reset_at - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
+        if not self._owner.open:  # its close has seen to the reset, and the id may have a new episode by now
+            raise Dropped
+        session_ids = reset.session_ids(self._owner.session_id)
+        if not await self._engine.reset(self._owner, session_ids):
+            self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * len(session_ids or ())
+        return openpi.RESET_DONE

@@ -7,12 +7,14 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 
 from dreamserve.engine.engine import Engine
 from dreamserve.protocol.limits import TRANSPORT_BYTES
+from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.app import create_app
 from dreamserve.server.listener import start_listening
 from dreamserve.server.service import Service
@@ -26,11 +28,11 @@ _POLL_SECONDS = 0.02
 
 class Server(uvicorn.Server):
     def __init__(self, engine: Engine, listener: socket.socket) -> None:
-        config, service = engine.config, Service(engine)
+        config, service = engine.config, Service(engine, Acceptor(listener))
         super().__init__(
             uvicorn.Config(
                 create_app(service),
-                ws=Peer,
+                ws=partial(Peer, intake=service.intake),  # type: ignore[arg-type]
                 ws_max_size=TRANSPORT_BYTES,
                 ws_per_message_deflate=False,  # deflating a request takes many times longer than sending it
                 # Pings keep the path open and let TCP find a peer that is gone. A late pong closes nothing.
@@ -45,7 +47,7 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=3,
             )
         )
-        self.engine, self.service, self._listener = engine, service, listener
+        self.engine, self.service = engine, service
         self._announced = False
         self._failed_at: float | None = None
         host, port = listener.getsockname()[:2]
@@ -56,7 +58,10 @@ class Server(uvicorn.Server):
         """Returns the reason if the backend failed, and None after a signal. The engine is the caller's."""
         backend = self.engine.backend
         log.info("listening on %s; requests wait until the model is ready", self.url)
-        asyncio.run(self.serve([self._listener]))
+        try:
+            asyncio.run(self.serve(sockets=[]))  # none for uvicorn, which would accept without a bound
+        finally:
+            self.service.decoder.close()
         return backend.failed.result() if backend.failed.done() else None
 
     @contextmanager
@@ -74,6 +79,12 @@ class Server(uvicorn.Server):
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        given = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        make_protocol = partial(self.config.http_protocol_class, **given)
+        self._accepting = asyncio.create_task(self.service.acceptor.run(make_protocol, self.config.ssl))
+
     async def on_tick(self, counter: int) -> bool:
         backend = self.engine.backend
         self._watch_the_disk()
@@ -89,9 +100,10 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop accepting, answer the steps that are running, and only then let uvicorn close the sockets with 1012."""
+        self._accepting.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._accepting
         self.engine.drain()
-        for server in self.servers:
-            server.close()
         while self.service.answering and not self.force_exit and not self.engine.backend.failed.done():
             await asyncio.sleep(_POLL_SECONDS)
             self._watch_the_disk()

@@ -26,15 +26,14 @@ def reserve_port(config: Config) -> socket.socket:
             ) from error
     try:
         addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
-        family, _, protocol, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
         on_loopback = ipaddress.ip_address(address[0]).is_loopback
         if not on_loopback and config.model is None:
             raise StartupError(
                 f"no model is named, and the untrained demo does not serve on {config.host} by default; "
                 "name a checkpoint, or ask for it with 'dreamserve serve demo'"
             )
-        # asyncio turns Nagle's algorithm off only for sockets whose protocol says TCP.
-        listener = _bind(socket.socket(family, socket.SOCK_STREAM, protocol), address)
+        listener = _bind(socket.socket(family, socket.SOCK_STREAM), address)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {config.host}:{config.port}: {reason}; see --host and --port") from error

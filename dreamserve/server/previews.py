@@ -1,17 +1,16 @@
-"""What the live page keeps of each session's last step. It goes when the session leaves memory."""
+"""What the live page keeps of each session's last step. It goes at the first step after the session has left memory."""
 
 import asyncio
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dreamserve.engine.engine import Engine
 from dreamserve.errors import one_line
 from dreamserve.policy import Picture
-from dreamserve.sessions.table import Session, key_of
+from dreamserve.sessions.table import key_of
 from dreamserve.step import StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
@@ -22,6 +21,7 @@ log = logging.getLogger(__name__)
 class Preview:
     state: Mapping[str, np.ndarray]
     picture: Picture | None
+    episode: str
     step: int
     version: str  # another for every step that runs
     actions: np.ndarray
@@ -32,11 +32,12 @@ class Preview:
 class Previews:
     def __init__(self, engine: Engine) -> None:
         self._policy, self._sessions = engine.policy, engine.sessions.table.sessions
-        self._previews: WeakKeyDictionary[Session, Preview] = WeakKeyDictionary()
+        self._previews: dict[str, Preview] = {}  # by the session's key
 
     def get(self, key: str) -> Preview | None:
         session = self._sessions.get(key)
-        return self._previews.get(session) if session else None
+        preview = self._previews.get(key)
+        return preview if session and preview and preview.episode == session.journal.episode else None
 
     def with_wanted_video(self, session_id: str, request: StepRequest) -> StepRequest:
         """For one try only, so that a decoder that fails cannot block the robot."""
@@ -50,10 +51,12 @@ class Previews:
         key, journal = key_of(result.session_id), result.journal
         if key not in self._sessions:
             return
-        preview = Preview(request.state, request.picture, journal.step, journal.tag, result.actions)
+        preview = Preview(request.state, request.picture, journal.episode, journal.step, journal.tag, result.actions)
         if last := self.get(key):
             preview.video_wanted, preview.video = last.video_wanted, last.video
-        self._previews[self._sessions[key]] = preview
+        self._previews[key] = preview
+        for ended in self._previews.keys() - self._sessions.keys():
+            del self._previews[ended]
         if result.video:
             preview.video = journal.step, result.video
         elif result.frames is not None:

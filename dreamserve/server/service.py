@@ -5,15 +5,19 @@ from collections import Counter, deque
 from typing import Any
 
 from dreamserve.engine.engine import Engine
+from dreamserve.server.acceptor import Acceptor
+from dreamserve.server.decoding import Decoder
+from dreamserve.server.intake import Intake
 from dreamserve.server.metrics import Metrics
 from dreamserve.server.previews import Previews
 from dreamserve.sessions.table import Session
-from dreamserve.step import StepResult
+from dreamserve.step import StepRequest, StepResult
 
 
 class Service:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, acceptor: Acceptor) -> None:
+        self.engine, self.acceptor = engine, acceptor
+        self.intake, self.decoder = Intake(), Decoder(engine.config.replicas or 1)
         self.previews = Previews(engine)
         self.metrics = Metrics(self.status)
         self.refusals: Counter[str] = Counter()
@@ -22,7 +26,7 @@ class Service:
         self.connections = 0
         self.answering = 0  # requests between their arrival and their reply
 
-    def observe(self, result: StepResult, seconds: float) -> None:
+    def observe(self, request: StepRequest, result: StepResult, seconds: float) -> None:
         """A step that ran, and how long its request took in all."""
         self.metrics.observe(result, seconds)
         timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": 1000 * seconds}
@@ -31,7 +35,8 @@ class Service:
     def status(self) -> dict[str, Any]:
         stats = self.engine.stats()
         steps = stats["steps"] | {"failed": self.failed_steps}
-        return stats | {"connections": self.connections, "steps": steps, "refusals": dict(self.refusals)}
+        own = {"connections": self.connections, "messages": self.intake.status(), "refusals": dict(self.refusals)}
+        return stats | own | {"steps": steps}
 
     def describe_session(self, key: str, session: Session) -> dict[str, Any]:
         result, sessions = session.saved.result, self.engine.sessions

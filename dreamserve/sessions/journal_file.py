@@ -6,7 +6,8 @@
     the rest   the payload
 
 Every format keeps this envelope, so that an older server can tell a newer file from a damaged one. In format 1 the
-payload is a safetensors file: `record` (JSON as bytes), `actions`, `video` if there is one, and `journal.*`.
+payload is a safetensors file: `record` (JSON as bytes), `actions`, `video` if there is one, and `journal.*`. A
+reader ignores the keys of `record` that it does not know.
 """
 
 import hashlib
@@ -30,6 +31,7 @@ class SavedSession:
     result: StepResult  # of its last step, with the journal
     cameras: tuple[str, ...]
     request_digest: str
+    shared: bool = False  # two robots have used its id
 
 
 class Damaged(Exception):
@@ -42,6 +44,10 @@ class NewerFormat(Exception):
 
 def format_of(header: bytes) -> int | None:
     return int.from_bytes(header[8:12], "little") if header.startswith(_MAGIC) else None
+
+
+def checksum_of(content: bytes) -> bytes:
+    return content[12:HEADER_BYTES]
 
 
 def seal(payload: bytes, version: int = FORMAT) -> bytes:
@@ -63,6 +69,8 @@ def encode(saved: SavedSession) -> bytes:
         "infer_ms": result.infer_ms,
         "context_frames": result.context_frames,
         "history": result.history,
+        "queue_ms": result.queue_ms,
+        "shared": saved.shared,
     }
     arrays = {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
     arrays["record"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
@@ -86,7 +94,7 @@ def decode(content: bytes) -> SavedSession:
         kept = {name.removeprefix("journal."): array for name, array in arrays.items()}
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
         facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
-        result = StepResult(journal, actions, video=video, **facts)
-        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"])
+        result = StepResult(journal, actions, video=video, queue_ms=fields.get("queue_ms", 0.0), **facts)
+        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"], fields.get("shared", False))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from dreamserve.errors import Dropped
 
 T = TypeVar("T")
+_REMEMBERED_RESETS = 4096  # as many as one reset can name
 
 
 async def _always() -> bool:
@@ -21,9 +22,29 @@ class SessionOwner:
     is_alive: Callable[[], Awaitable[bool]] = _always  # asks it, and closes it if it is dead
     own_id: str = field(default_factory=lambda: f"unnamed-{uuid.uuid4().hex}")  # for requests without an id
     open: bool = True
-    owned: set[str] = field(default_factory=set)  # keys
-    displaced: set[str] = field(default_factory=set)  # keys that another connection has taken from it
+    stepped: set[str] = field(default_factory=set)  # the keys that it has claimed, and not reset since
+    newest: str | None = None  # the last of those
+    _resets: dict[str, None] = field(default_factory=dict)  # the keys that it has reset, and not claimed since
     _awaited: Future[Any] | None = None
+
+    def session_id(self, named: str | None, env_id: str | None) -> str:
+        if named is not None:
+            return named
+        return self.own_id if env_id is None else f"{self.own_id}/{env_id}"
+
+    def note_step(self, key: str) -> None:
+        self.stepped.add(key)
+        self.newest = key
+        self._resets.pop(key, None)
+
+    def note_reset(self, key: str) -> None:
+        self.stepped.discard(key)
+        self._resets[key] = None
+        if len(self._resets) > _REMEMBERED_RESETS:
+            del self._resets[next(iter(self._resets))]
+
+    def has_reset(self, key: str) -> bool:
+        return key in self._resets
 
     async def wait_for(self, work: Future[T]) -> T:
         """Raises Dropped if this owner closes before the work has started."""

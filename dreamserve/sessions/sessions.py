@@ -1,27 +1,36 @@
-"""Sessions: which journal a request continues, and when a journal is replaced or ended. Runs on the event loop."""
+"""Which journal a request continues, and when a journal is replaced or ended. Runs on the event loop.
+
+An id's owner is the connection whose request under it was accepted last. The owner continues the history. A connection
+that has been the owner, and is no longer, is refused. A newcomer continues it only if it can be the same robot: it
+repeats the last request, or else the owner is gone and no two robots have ever been seen with that id.
+"""
 
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from dreamserve.errors import Dropped, Refusal
+from dreamserve.robot import Robot
 from dreamserve.sessions.journal_file import Damaged, NewerFormat, SavedSession
+from dreamserve.sessions.mixing import signs_of_mixing
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
-from dreamserve.sessions.table import UNNAMED_ID, Session, SessionTable, key_of
+from dreamserve.sessions.table import UNNAMED_ID, Claim, Session, SessionTable, key_of
 from dreamserve.step import Journal, StepRequest, StepResult
 
 log = logging.getLogger(__name__)
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
+_IN_USE = "another live connection was using its id; give each robot its own"
+_SHARED = "two robots have used its id, and this connection could be either; give each robot its own"
 
 
 @dataclass
-class _Turns:
+class _Line:
     """The requests for one session, which go one at a time. It exists only while there are some."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -36,20 +45,20 @@ class _Start:
     session: Session | None = None
     loss: str | None = None  # why its history is gone, if it had one
     retry: bool = False
-    takeover: bool = False
+    ends: bool = False  # whatever history the id has must go, even if this step fails
+    shared: bool = False
 
 
 @dataclass(frozen=True)
 class Turn:
     """An accepted request's hold on its session."""
 
-    owner: SessionOwner
+    session_id: str
     request: StepRequest
-    key: str
     journal: Journal  # to continue from
+    retried: StepResult | None  # if the request repeats the last, there is nothing to run
     start: _Start
     endings: int
-    retried: StepResult | None  # if the request repeats the last, there is nothing to run
 
 
 class Sessions:
@@ -58,199 +67,224 @@ class Sessions:
         self.table = SessionTable(max_sessions)
         self.counts: Counter[str] = Counter()  # steps by their history, "retried", and "evicted"
         self._store, self._release = store, release
-        self._turns: dict[str, _Turns] = {}
-        # Digests of requests refused to displaced robots. Clients reconnect and send them again by themselves.
-        self._turned_away: deque[str] = deque(maxlen=1024)
+        self._lines: dict[str, _Line] = {}
 
     @asynccontextmanager
-    async def turn(self, client: SessionOwner, request: StepRequest, identity: str) -> AsyncIterator[Turn]:
+    async def turn(self, owner: SessionOwner, request: StepRequest, identity: str) -> AsyncIterator[Turn]:
         """Entering is the last point of refusal. Within it, `advance` keeps the step."""
         if request.session_id and UNNAMED_ID.fullmatch(request.session_id):
-            raise Refusal(
-                f"'session_id' is {request.session_id!r}, which the server made up; expected your own", "value"
-            )
-        key = key_of(request.session_id or client.own_id)
-        async with self._turn(key) as turns:
-            while True:  # a reset can come while the disk is read or an owner is asked, and then the answer is stale
-                endings = turns.endings
-                start = await self._find_start(client, key, request, identity)
-                if turns.endings == endings:
-                    break
-            if not client.open:
+            made_up = f"'session_id' is {request.session_id!r}, which the server made up; expected your own"
+            raise Refusal(made_up, "value")
+        session_id = owner.session_id(request.session_id, request.env_id)
+        async with self._in_line(key := key_of(session_id)) as line:
+            endings = None
+            while endings != line.endings:  # a reset can come while the disk is read or an owner is asked
+                endings = line.endings
+                start = await self._find_start(owner, key, request, identity)
+            if not owner.open:
                 raise Dropped
-            self.table.claim(key, client)
-            if start.takeover:  # now, so that the other robot's history is gone even if this step fails
-                self._end(key, lost=True)
-                self.table.claim(key, client)
-                with suppress(ValueError):
-                    self._turned_away.remove(request.digest)
-            retried = None
-            if start.session and start.retry:
-                self.table.put(key, start.session)
-                self.counts["retried"] += 1
-                retried = replace(start.session.saved.result, retried=True)
-            elif start.session is None and (replaced := self.table.sessions.get(key)):
-                self._release(replaced.journal.episode)
+            self._accept(owner, key, start, stored=request.session_id is not None)
             journal = start.session.journal if start.session else Journal(identity)
+            retried = replace(start.session.saved.result, retried=True) if start.session and start.retry else None
             try:
-                yield Turn(client, request, key, journal, start, turns.endings, retried)
+                yield Turn(session_id, request, journal, retried, start, line.endings)
             finally:
                 session = self.table.sessions.get(key)
-                if not (client.open and session and session.journal.episode == journal.episode):
+                if not (owner.open and session and session.journal.episode == journal.episode):
                     self._release(journal.episode)
                 self._evict_excess()
 
-    async def advance(self, turn: Turn, result: StepResult) -> StepResult:
+    async def advance(self, turn: Turn, result: StepResult, robot: Robot) -> StepResult:
         """Make a step its session's last, on disk first. Returns the result as the robot is told it."""
-        request, session, key = turn.request, turn.start.session, turn.key
-        if session is None:
+        request, last, key = turn.request, turn.start.session, key_of(turn.session_id)
+        if last is None:
             history = "lost" if turn.start.loss else "new"
         else:
-            history = "rebuilt" if session.restored else result.history
-        result = replace(result, history=history, session_id=request.session_id or turn.owner.own_id)
-        saved = SavedSession(replace(result, frames=None), request.cameras, request.digest)
+            history = "rebuilt" if last.restored else result.history
+        result = replace(result, history=history, session_id=turn.session_id)
+        shared = key in self.table.claims and self.table.claims[key].shared
+        saved = SavedSession(replace(result, frames=None), request.cameras, request.digest, shared)
 
         def was_ended() -> bool:  # a reset wins over a step in flight
-            return self._turns[key].endings != turn.endings
+            return self._lines[key].endings != turn.endings
 
         if self._store and request.session_id and not was_ended():
-            for dropped in await self._store.save(key, saved, {*self.table.sessions, *self._turns}):
-                self.table.mark_evicted(dropped)
+            for dropped in await self._store.save(key, saved, {*self.table.sessions, *self._lines}):
+                self.table.claim(dropped).lost = True
         self.counts[history] += 1
         if turn.start.loss:
-            log.warning("session %r starts over without its history: %s", result.session_id, turn.start.loss)
+            log.warning("session %r starts over without its history: %s", turn.session_id, turn.start.loss)
         if not was_ended():
-            session = session or _session(saved, request)
-            session.saved, session.prompt, session.restored = saved, request.prompt, False
-            for kind in request.conversions.keys() - session.noted:
-                log.info("session %r: %s", result.session_id, request.conversions[kind])
-                session.noted.add(kind)
-            self.table.put(key, session)
+            _log_once(self.table.claim(key), turn, robot)
+            self.table.put(key, _session(saved, request))
         return result
 
-    async def reset(self, client: SessionOwner, session_ids: Iterable[str] | None) -> None:
-        """End the named sessions, or all of this connection's, but none that another live robot owns."""
-        keys = list(client.owned) if session_ids is None else map(key_of, session_ids)
-        living: set[SessionOwner] = set()
-        deletions = []
-        for key in keys:
-            owner = self.table.owners.get(key, client)
-            if owner is not client and owner not in living and await self._is_alive(owner):
-                living.add(owner)
-            if self.table.owners.get(key, client) is client and key not in client.displaced:
-                deletions.append(self._end(key, lost=False))
-        await asyncio.gather(*filter(None, deletions))
+    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None) -> bool:
+        """End the named sessions, or all of this owner's, but none that another live robot has. Were there any?"""
+        keys = list(owner.stepped) if session_ids is None else [*map(key_of, session_ids)]
+        known = any(key in owner.stepped or key in self.table.sessions for key in keys)
+        deletions = self._reset_unless_held(owner, keys)
+        if others := {other for key in keys if (other := self.table.owner_of(key)) and owner.has_reset(key)}:
+            await asyncio.gather(*map(self._is_alive, others))
+            deletions += self._reset_unless_held(owner, keys)
+        return any(await asyncio.gather(*deletions)) or known
+
+    def disconnect(self, owner: SessionOwner, resets: Iterable[Iterable[str] | None] = ()) -> None:
+        """`resets` are those that it sent before it closed, and that had not been reached."""
+        if not owner.open:
+            return
+        owner.close()
+        for session_ids in resets:
+            self._reset_unless_held(owner, list(owner.stepped) if session_ids is None else map(key_of, session_ids))
+        for key in [key for key in owner.stepped if self.table.owner_of(key) is owner]:
+            if self.table.claims[key].unnamed:
+                self._end(key, lost=False, stored=False)
+            elif session := self.table.sessions.get(key):
+                self._release(session.journal.episode)
+            self.table.disown(key)
 
     async def end(self, session_id: str) -> bool:
         """An operator's ending, which the robot is told as `lost`. Returns whether there was such a session."""
         key = key_of(session_id)
-        known = key in self.table.sessions or key in self._turns
-        if not known and self._store is None:
-            return False
-        deletion = self._end(key, lost=known or self.table.was_evicted(key))
+        known = key in self.table.sessions or key in self._lines
+        deletion = self._end(key, lost=known or (key in self.table.claims and self.table.claims[key].lost))
         on_disk = deletion is not None and await deletion
         if on_disk and key not in self.table.sessions:
-            self.table.mark_evicted(key)
+            self.table.claim(key).lost = True
         return known or on_disk
 
     async def end_idle(self, seconds: float) -> list[str]:
         limit = time.monotonic() - seconds
-        idle = {key: s for key, s in self.table.sessions.items() if s.used_at < limit and key not in self._turns}
+        idle = {key: s for key, s in self.table.sessions.items() if s.used_at < limit and key not in self._lines}
         await asyncio.gather(*filter(None, [self._end(key, lost=True) for key in idle]))
         return [session.saved.result.session_id for session in idle.values()]
 
-    def disconnect(self, client: SessionOwner) -> None:
-        if not client.open:
-            return
-        client.close()
-        for key in list(client.owned):
-            self.table.disown(key)
-            if session := self.table.sessions.get(key):
-                self._release(session.journal.episode)
-        self._end(key_of(client.own_id), lost=False, stored=False)
-
     def is_connected(self, key: str) -> bool:
-        return key in self.table.owners
+        return self.table.owner_of(key) is not None
 
     def is_busy(self, key: str) -> bool:
-        return key in self._turns
+        return key in self._lines
 
     @asynccontextmanager
-    async def _turn(self, key: str) -> AsyncIterator[_Turns]:
-        turns = self._turns.setdefault(key, _Turns())
-        turns.requests += 1
+    async def _in_line(self, key: str) -> AsyncIterator[_Line]:
+        line = self._lines.setdefault(key, _Line())
+        line.requests += 1
         try:
-            async with turns.lock:
-                yield turns
+            async with line.lock:
+                yield line
         finally:
-            turns.requests -= 1
-            if not turns.requests:
-                del self._turns[key]
+            line.requests -= 1
+            if not line.requests:
+                del self._lines[key]
 
-    async def _find_start(self, client: SessionOwner, key: str, request: StepRequest, identity: str) -> _Start:
-        if key in client.displaced:
-            self._turned_away.append(request.digest)
-            raise Refusal(
-                f"session_id {request.session_id!r} has been taken over by another connection; "
-                "give each robot its own id",
-                "ownership",
-            )
+    async def _find_start(self, owner: SessionOwner, key: str, request: StepRequest, identity: str) -> _Start:
+        if not owner.open:
+            raise Dropped
+        if self._was_displaced(owner, key):
+            self.table.claim(key).shared = True  # so the newcomer was no retry of this robot's
+            taken = f"session_id {request.session_id!r} has been taken over by another connection"
+            raise Refusal(f"{taken}; give each robot its own id", "ownership")
         session, loss = await self._recall(key, request)
+        claim = self.table.claims.get(key, Claim())
+        shared = claim.shared or (session is not None and session.saved.shared)
         same_model = session is not None and session.journal.identity == identity
 
-        owner = self.table.owners.get(key)
-        if owner is not client:
-            if session and same_model and session.saved.request_digest == request.digest:
-                return _Start(session, retry=True)
-            if request.digest in self._turned_away or (owner and await self._is_alive(owner)):
-                return _Start(loss="another live connection was using its id; give each robot its own", takeover=True)
+        if claim.owner is not owner:
+            if session and same_model and session.saved.request_digest == request.digest and not owner.has_reset(key):
+                return _Start(session, retry=True, shared=shared)
+            if claim.owner and await self._is_alive(claim.owner):
+                return _Start(loss=_IN_USE, ends=True, shared=True)
+            if owner.has_reset(key):  # a history that is there all the same is another robot's
+                return _Start(ends=True, shared=shared or session is not None)
+            if session and shared and not request.starts_over:
+                return _Start(loss=_SHARED, ends=True, shared=True)
+        if request.starts_over:
+            return _Start(ends=True, shared=shared)
         if session is None:
-            return _Start(loss=loss)
+            return _Start(loss=loss, shared=shared)
         if not same_model:
-            return _Start(loss="its history is from other weights, another adapter or another precision")
+            return _Start(loss="its history is from other weights, another adapter or another precision", shared=shared)
         if session.saved.cameras != request.cameras:
             raise Refusal(
                 f"the cameras sent are {list(request.cameras)}, but this session began with "
                 f"{list(session.saved.cameras)}; send the same cameras throughout, or reset",
                 "cameras",
             )
-        return _Start(session)
+        return _Start(session, shared=shared)
 
     async def _recall(self, key: str, request: StepRequest) -> tuple[Session | None, str | None]:
         """The session from memory or disk, or else why it is lost, if it is."""
         if session := self.table.sessions.get(key):
             return session, None
         try:
-            record = await self._store.load(key) if self._store and request.session_id else None
+            saved = await self._store.load(key) if self._store and request.session_id else None
         except Damaged as error:
             return None, f"its file is damaged: {error}"
         except NewerFormat as error:
             message = f"the stored session {request.session_id!r} is from a newer release: {error}; use another id"
             raise Refusal(message, "stored_format") from None
-        if record:
-            return _session(record, request, restored=True), None
-        return None, _EVICTED if self.table.was_evicted(key) else None
+        if saved:
+            return _session(saved, request, restored=True), None
+        return None, _EVICTED if key in self.table.claims and self.table.claims[key].lost else None
+
+    def _accept(self, owner: SessionOwner, key: str, start: _Start, stored: bool) -> None:
+        """Nothing before this has changed a session or its owner."""
+        claim = self.table.claim(key)
+        claim.owner, claim.shared, claim.unnamed = owner, claim.shared or start.shared, not stored
+        owner.note_step(key)
+        if start.ends:
+            self._end(key, lost=start.loss is not None, stored=stored)
+        elif start.session and start.retry:
+            self.table.put(key, start.session)
+            self.counts["retried"] += 1
+        elif start.session is None and (replaced := self.table.sessions.get(key)):
+            self._release(replaced.journal.episode)
+
+    def _was_displaced(self, owner: SessionOwner, key: str) -> bool:
+        return key in owner.stepped and self.table.owner_of(key) is not owner
 
     async def _is_alive(self, owner: SessionOwner) -> bool:
         if not await owner.is_alive():
             self.disconnect(owner)
         return owner.open
 
+    def _reset_unless_held(self, owner: SessionOwner, keys: Iterable[str]) -> list[asyncio.Future[bool]]:
+        deletions = []
+        for key in keys:
+            if not self._was_displaced(owner, key):
+                owner.note_reset(key)
+                if self.table.owner_of(key) in (None, owner):
+                    deletions.append(self._end(key, lost=False))
+                    self.table.disown(key)
+        return [deletion for deletion in deletions if deletion]
+
     def _evict_excess(self) -> None:
-        for session in self.table.evict_excess(busy=self._turns):
+        for session in self.table.evict_excess(busy=self._lines):
             self._release(session.journal.episode)
             self.counts["evicted"] += 1
 
     def _end(self, key: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
         """Takes effect at once. The result, if any, is the deletion of the session's file."""
-        if session := self.table.remove(key):
+        if session := self.table.sessions.pop(key, None):
             self._release(session.journal.episode)
-        if turns := self._turns.get(key):
-            turns.endings += 1
-        if lost:
-            self.table.mark_evicted(key)
+        if line := self._lines.get(key):
+            line.endings += 1
+        if lost or key in self.table.claims:
+            self.table.claim(key).lost = lost
         return self._store.delete(key) if self._store and stored else None
 
 
 def _session(saved: SavedSession, request: StepRequest, restored: bool = False) -> Session:
-    return Session(saved, request.session_id is not None, request.model_request.adapter, request.prompt, restored)
+    named, adapter = request.session_id is not None, request.model_request.adapter
+    return Session(saved, named, adapter, request.prompt, request.state, request.env_id, restored)
+
+
+def _log_once(claim: Claim, turn: Turn, robot: Robot) -> None:
+    notes = {kind: (logging.INFO, text) for kind, text in turn.request.conversions.items()}
+    notes |= {kind: (logging.WARNING, text) for kind, text in turn.request.warnings.items()}
+    if turn.start.session and (mixing := signs_of_mixing(turn.start.session, turn.request, robot)):
+        notes["mixing"] = logging.WARNING, mixing
+    for kind, (level, text) in notes.items():
+        if kind not in claim.noted:
+            claim.noted.add(kind)
+            log.log(level, "session %r: %s", turn.session_id, text)

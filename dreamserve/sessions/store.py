@@ -1,19 +1,22 @@
 """Named sessions on disk. One thread does all the reading and writing, in the order asked."""
 
 import asyncio
+import errno
 import logging
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamserve.errors import one_line
+from dreamserve.errors import StepError, one_line
 from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import Damaged, SavedSession
+from dreamserve.sessions.table import REMEMBERED_IDS, key_of
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +27,21 @@ _UNFINISHED = "journal.unfinished"
 
 
 class SessionStore:
-    """Sessions are known here by their key, a digest of the id. A failing disk raises nothing on save or delete."""
+    """Sessions are known here by their key, a digest of the id. A failing disk costs only durability."""
 
     def __init__(self, path: Path, budget: int) -> None:
         self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget)
         self._thread = ThreadPoolExecutor(1, "store")
         self._stale: set[str] = set()  # files that are out of date and could not be deleted
+        # Of the files that this server has written or read, and None for those that it has deleted. A file that is put
+        # in their place, such as an older copy, is not the session's history.
+        self._checksums: OrderedDict[str, bytes | None] = OrderedDict()
         self._failures = self._dropped = 0
         self._error: str | None = None
         self._busy_since: float | None = None
 
     async def load(self, key: str) -> SavedSession | None:
-        """Raises Damaged or NewerFormat."""
+        """Raises Damaged, NewerFormat, or StepError if the file cannot be read."""
         return await self._call(self._load, key + _SUFFIX)
 
     async def save(self, key: str, saved: SavedSession, live: Container[str]) -> list[str]:
@@ -87,31 +93,47 @@ class SessionStore:
         if name in self._stale:
             return None
         try:
-            return journal_file.decode((self._folder.path / name).read_bytes())
+            with self._folder.open(name, "rb") as file:
+                content = file.read()
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise Damaged(one_line(error)) from error
+        except OSError as error:  # only bytes that were read, and are wrong, are damage
+            raise StepError(
+                f"the session cannot be read just now ({error.strerror}); nothing is lost: send the request again"
+            ) from None
+        saved, checksum = journal_file.decode(content), journal_file.checksum_of(content)
+        if key_of(saved.result.session_id) + _SUFFIX != name:
+            raise Damaged("it holds the session of another id")
+        if self._checksums.get(name, checksum) != checksum:
+            raise Damaged("it is not the one that this server left there")
+        self._remember(name, checksum)
+        return saved
 
     def _save(self, name: str, saved: SavedSession, live: Container[str]) -> list[str]:
-        folder, content = self._folder, journal_file.encode(saved)
-        growth = len(content) - folder.sizes.get(name, 0)
-        dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or self._is_newer(old))
-        self._dropped += len(dropped)
+        folder, content, dropped = self._folder, journal_file.encode(saved), []
         try:
+            folder.renew()
+            growth = len(content) - folder.sizes.get(name, 0)
+            dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or not self._is_ours(old))
+            self._dropped += len(dropped)
             with folder.open(_UNFINISHED, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(folder.path / _UNFINISHED, folder.path / name)
+            folder.rename(_UNFINISHED, name)
             folder.wrote(name, len(content))
             folder.sync()
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # it will pass, and the file is as it was
+                raise StepError(
+                    f"the session cannot be saved just now ({error.strerror}); nothing is lost: send the request again"
+                ) from None
             self._note_failure(error)
             with suppress(OSError):
                 folder.delete(_UNFINISHED)
             self._discard(name)  # after a restart, the step before must not pass for the session's last
         else:
+            self._remember(name, journal_file.checksum_of(content))
             self._stale.discard(name)
             self._discard_stale()
             if self._error:
@@ -120,19 +142,29 @@ class SessionStore:
         return [old.removesuffix(_SUFFIX) for old in dropped]
 
     def _delete(self, name: str) -> bool:
-        if not os.path.exists(self._folder.path / name) or self._is_newer(name):
-            return False
+        with suppress(OSError):
+            if self._folder.size_on_disk(name) is None:
+                if name in self._checksums:  # it may have been moved away, and must not come back
+                    self._remember(name, None)
+                return False
+            if self._is_newer(name):
+                return False
         if error := self._discard(name):
             self._note_failure(error)
         return True
 
     def _discard(self, name: str) -> OSError | None:
+        """Until it can be deleted, the file counts as absent."""
         try:
-            self._folder.delete(name)
-            self._folder.sync()
+            if name in self._checksums or not self._is_newer(name):
+                self._remember(name, None)
+                self._folder.delete(name)
+                self._folder.sync()
         except OSError as error:
-            if os.path.exists(self._folder.path / name):
-                self._stale.add(name)
+            self._stale.add(name)
+            with suppress(OSError):
+                if self._folder.size_on_disk(name) is None:
+                    self._stale.discard(name)
             return error
         self._stale.discard(name)
         return None
@@ -141,10 +173,23 @@ class SessionStore:
         for name in list(self._stale):
             self._discard(name)
 
+    def _is_ours(self, name: str) -> bool:
+        """Whether the budget may delete it: not if it is from a newer release, or cannot be read to tell."""
+        try:
+            return not self._is_newer(name)
+        except OSError:
+            return False
+
     def _is_newer(self, name: str) -> bool:
-        with suppress(OSError), open(self._folder.path / name, "rb") as file:
+        with suppress(FileNotFoundError), self._folder.open(name, "rb") as file:
             return (journal_file.format_of(file.read(journal_file.HEADER_BYTES)) or 0) > journal_file.FORMAT
         return False
+
+    def _remember(self, name: str, checksum: bytes | None) -> None:
+        self._checksums[name] = checksum
+        self._checksums.move_to_end(name)
+        if len(self._checksums) > REMEMBERED_IDS:
+            self._checksums.popitem(last=False)
 
     def _note_failure(self, error: OSError) -> None:
         if self._error is None:

@@ -1,19 +1,21 @@
-"""The sessions in memory, who owns them, and the bound on their count."""
+"""The sessions in memory, what is known of each id, and the bounds on both."""
 
 import hashlib
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from dreamserve.policy import Adapter
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.step import Journal
 
-REMEMBERED_EVICTIONS = 65_536
-UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}")  # such a session ends with its socket, whoever names it
+REMEMBERED_IDS = 65_536  # besides those of the sessions in memory
+UNNAMED_ID = re.compile("unnamed-[0-9a-f]{32}(/.*)?", re.DOTALL)  # such a session ends with its socket
 
 
 def key_of(session_id: str) -> str:
@@ -25,63 +27,71 @@ class Session:
     saved: SavedSession
     named: bool
     adapter: Adapter
+    # Of its last request:
     prompt: str
+    state: Mapping[str, np.ndarray]
+    env_id: str | None
     restored: bool = False  # read from disk, and not stepped since
     used_at: float = field(default_factory=time.monotonic)
-    noted: set[str] = field(default_factory=set)  # conversions already logged
 
     @property
     def journal(self) -> Journal:
         return self.saved.result.journal
 
 
+@dataclass(eq=False)
+class Claim:
+    """What is known of an id. It outlasts the session, or a second robot could resume that from disk."""
+
+    owner: SessionOwner | None = None  # the open connection whose request was accepted last
+    shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
+    lost: bool = False  # its history went without its robot asking
+    unnamed: bool = False  # it ends with its owner
+    noted: set[str] = field(default_factory=set)  # what has been logged of its requests
+
+
 class SessionTable:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.sessions: OrderedDict[str, Session] = OrderedDict()  # least recently used first
-        # Open connections only. An evicted session keeps its owner, or a second robot could resume it from disk.
-        self.owners: dict[str, SessionOwner] = {}
-        self._evicted: OrderedDict[str, None] = OrderedDict()
+        self.claims: OrderedDict[str, Claim] = OrderedDict()  # likewise
 
     def put(self, key: str, session: Session) -> None:
         self.sessions[key] = session
         self.sessions.move_to_end(key)
-        self._evicted.pop(key, None)
+        self.claim(key).lost = False
         session.used_at = time.monotonic()
 
-    def remove(self, key: str) -> Session | None:
-        """Forget all about a key, so that it is new if it returns."""
-        self.disown(key)
-        self._evicted.pop(key, None)
-        return self.sessions.pop(key, None)
+    def claim(self, key: str) -> Claim:
+        """The id's claim, made if need be."""
+        claim = self.claims.setdefault(key, Claim())
+        self.claims.move_to_end(key)
+        if len(self.claims) > REMEMBERED_IDS + len(self.sessions):
+            forgotten = next(other for other in self.claims if other not in self.sessions)
+            if owner := self.claims.pop(forgotten).owner:
+                owner.stepped.discard(forgotten)
+        return claim
 
-    def claim(self, key: str, owner: SessionOwner) -> None:
-        previous = self.owners.get(key)
-        if previous is not None and previous is not owner:
-            previous.displaced.add(key)
-            self.disown(key)
-        self.owners[key] = owner
-        owner.owned.add(key)
+    def owner_of(self, key: str) -> SessionOwner | None:
+        return self.claims[key].owner if key in self.claims else None
 
     def disown(self, key: str) -> None:
-        if owner := self.owners.pop(key, None):
-            owner.owned.discard(key)
-
-    def was_evicted(self, key: str) -> bool:
-        return key in self._evicted
-
-    def mark_evicted(self, key: str) -> None:
-        self._evicted[key] = None
-        self._evicted.move_to_end(key)
-        if len(self._evicted) > REMEMBERED_EVICTIONS:
-            self.disown(self._evicted.popitem(last=False)[0])
+        """A claim that is left with nothing to say goes, so that finished episodes do not push out the others."""
+        if claim := self.claims.get(key):
+            claim.owner = None
+            if not (claim.shared or claim.lost or key in self.sessions):
+                del self.claims[key]
 
     def evict_excess(self, busy: Container[str]) -> list[Session]:
-        """Those without an open connection go first. Busy ones never go, so the count can run over for a while."""
+        """By last use, but each open connection's newest goes last. Busy ones never go, so the count can run over."""
         excess = len(self.sessions) - self.capacity
         if excess <= 0:
             return []
-        victims = sorted((key for key in self.sessions if key not in busy), key=self.owners.__contains__)[:excess]
+        victims = sorted((key for key in self.sessions if key not in busy), key=self._is_newest)[:excess]
         for key in victims:
-            self.mark_evicted(key)
+            self.claim(key).lost = True
         return [self.sessions.pop(key) for key in victims]
+
+    def _is_newest(self, key: str) -> bool:
+        owner = self.owner_of(key)
+        return owner is not None and owner.newest == key

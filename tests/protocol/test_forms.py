@@ -83,6 +83,16 @@ FORMS = {
     | {"depth": np.full(3, np.nan), "x": {"nd": True, "kind": "O"}, 7: [None], THIRD: CLEAN[WRIST]},
     "optional keys as nil": CLEAN | dict.fromkeys(["session_id", "endpoint", "seed", "sampling_params", "adapter"]),
     "the recipe spelled out": CLEAN | {"seed": np.int64(1140), "sampling_params": {"steps": 8, "guidance_scale": 5}},
+    "arrays whose kind is the dtype's letter": msgpack.packb(
+        CLEAN | {"seed": np.array(1140)},
+        default=lambda a: {
+            "nd": True,
+            "type": a.dtype.str,
+            "kind": a.dtype.kind,
+            "shape": a.shape,
+            "data": a.tobytes(),
+        },
+    ),
     "array keys as text": msgpack.packb(CLEAN, default=with_text_keys),
     "all keys as bytes": {key.encode(): value for key, value in CLEAN.items()},
     "msgpack without its bin type": msgpack.packb(CLEAN, default=openpi.pack_array, use_bin_type=False),

@@ -1,6 +1,5 @@
 import msgpack
 import msgpack_numpy
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,9 +7,9 @@ from hypothesis.extra import numpy as arrays
 from openpi_client import msgpack_numpy as openpi
 
 from dreamserve.protocol.codec import as_array, pack, unpack
-from tests.support.arbitrary import check_any_frame
+from tests.support.arbitrary import GOOD, check_any_frame, small_files, with_picture, with_prompt
 from tests.support.checkpoints import open_model
-from tests.support.episodes import DROID, GRIPPER, JOINTS, LEFT, RIGHT, WRIST
+from tests.support.episodes import DROID, RIGHT
 
 NUMBERS = (
     arrays.integer_dtypes() | arrays.unsigned_integer_dtypes() | arrays.floating_dtypes() | arrays.boolean_dtypes()
@@ -48,14 +47,8 @@ LEAVES = (
 VALUES = st.recursive(
     LEAVES, lambda inner: st.lists(inner, max_size=7) | st.dictionaries(ARRAY_KEYS, inner), max_leaves=8
 )
-GOOD = {
-    LEFT: np.ones((9, 16, 3), np.uint8),
-    WRIST: np.ones((9, 16, 3), np.uint8),
-    JOINTS: [0] * 7,
-    GRIPPER: 0,
-    "prompt": "",
-}
 KEYS = [*GOOD, RIGHT, "session_id", "session_ids", "endpoint", "seed", "sampling_params", "adapter", "return_video"]
+KEYS += ["env_id", "env_ids", "reset", "priority"]
 
 
 @settings(max_examples=600)
@@ -71,3 +64,16 @@ def test_any_bytes_give_a_valid_request_or_a_refusal(policy, noise, start, lengt
     assert check_any_frame(good, policy) == "infer"
     check_any_frame(noise, policy)
     check_any_frame(good[:start] + noise + good[start + length % 40 :], policy)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(small_files()), st.binary(max_size=8), st.integers(0, 700), st.integers(0, 8))
+def test_any_damage_to_a_picture_gives_a_valid_request_or_a_refusal(policy, file, noise, start, length):
+    start %= len(file)
+    check_any_frame(with_picture(file[:start] + noise + file[start + length :]), policy)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(["|", "&", "amp;", "#", "9", ";", "Ã©", " ", "<", "\uff06", "\0"]), max_size=6))
+def test_any_repetitive_prompt_gives_a_valid_request_or_a_refusal(policy, parts):
+    check_any_frame(with_prompt("".join(parts).encode()), policy)

@@ -73,6 +73,12 @@ REFUSALS = {
         JOINTS,
         "not objects",
     ),
+    "another dtype's kind": (
+        {JOINTS: {b"nd": True, b"type": "<f8", b"kind": b"i", b"shape": [7], b"data": bytes(56)}},
+        "the kind 'i'",
+        "'f' for float64",
+    ),
+    "an unknown priority": ({"priority": "urgent"}, "'priority' is 'urgent'", "'high'"),
     "a structure": ({JOINTS: msgpack_numpy.encode(np.zeros(7, [("a", "f4")]))}, JOINTS, "structured"),
     "complex numbers": ({JOINTS: packed("<c8", [7], bytes(56))}, JOINTS, "'<c8'"),
     "a wrong byte count": ({JOINTS: packed("<f8", [7], bytes(55))}, JOINTS, "55 bytes", "56 bytes"),

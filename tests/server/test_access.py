@@ -1,4 +1,5 @@
 import logging
+import socket
 import ssl
 
 import pytest
@@ -10,6 +11,7 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.server import listener
 from tests.support.episodes import DROID
+from tests.support.robots import Robot
 from tests.support.servers import serving
 
 KEY = "s3cret-key"
@@ -89,3 +91,42 @@ def test_a_restart_takes_the_port_that_its_robots_have_just_left():
         robot.refused("so that the server closes first")
     with serving(DROID, steps="0", port=server.url.rpartition(":")[2]) as again:
         assert again.url == server.url and again.robot().handshake == robot.handshake
+
+
+BROWSERS = [
+    {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64)"},
+    {
+        "User-Agent": "curl/8",
+        "Accept-Language": "en",
+    },  # a page in Firefox may set the first, and cannot drop the second
+    {"Origin": "http://rebound.example:8000"},
+]
+
+
+def test_without_a_key_browsers_are_served_only_under_the_servers_own_names(serve, locked):
+    server, host = serve(allowed_host=["Lab-GPU.example.org"]), {"Host": "rebound.example:8000"}
+
+    def socket_status(name, **options):
+        port = int(server.url.rpartition(":")[2])
+        try:  # to this server on loopback, whatever the name
+            Robot(f"ws://{name}:8000", sock=socket.create_connection(("127.0.0.1", port)), **options).close()
+        except InvalidStatus as denied:
+            return denied.response.status_code
+        return 101
+
+    for browser in BROWSERS:
+        for path, method in (("/v1/sessions", "GET"), ("/v1/sessions?idle_seconds=0", "DELETE"), ("/ui", "GET")):
+            code, body = server.http(path, method, browser | host)
+            assert code == 403 and b"--allowed-host" in body
+        assert server.http("/healthz", headers=browser | host)[0] == 200
+        assert locked.http("/v1/sessions", headers=browser | host | {"Authorization": f"Bearer {KEY}"})[0] == 200
+    assert socket_status("rebound.example", origin="http://rebound.example:8000") == 403
+
+    for name in ("10.0.0.7", "[::1]", "localhost", socket.gethostname(), "lab-gpu.example.org"):
+        headers = {"Host": f"{name}:8000", "Origin": f"http://{name}:8000"} | BROWSERS[0]
+        assert server.http("/ui/data/overview", headers=headers)[0] == 200
+        assert socket_status(name, origin=headers["Origin"]) == 101
+    for script in ({}, {"User-Agent": "node", "Accept-Language": "*", "Sec-Fetch-Mode": "cors"}):
+        assert server.http("/v1/sessions", headers=script | host)[0] == 200
+    assert socket_status("a-service") == 101
+    assert socket_status("a-service", origin="http://a-service:8000", user_agent_header=None) == 101  # websocket-client

@@ -9,6 +9,7 @@ import pytest
 from openpi_client import image_tools
 from openpi_client.action_chunk_broker import ActionChunkBroker
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from websockets.exceptions import InvalidStatus
 
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
 
@@ -150,3 +151,87 @@ def test_vllm_omni(droid, chunks):
             chunks.check(call, np.asarray(robot.ask(standard(chunks.requests[call], session_id)), np.float32))
         robot.reset()
         chunks.check(0, np.asarray(robot.ask(standard(chunks.requests[0], session_id)), np.float32))
+
+
+def test_vllm_omnis_example_that_sends_no_endpoint(droid, serve, chunks):
+    """The stock client, given its URL by --path, with a reply that must convert to an array."""
+    client = WebsocketClientPolicy(f"{droid.url}/v1/realtime/robot/openpi?reply=array")
+    for call in (0, 1):
+        chunks.check(call, np.asarray(client.infer(chunks.requests[call] | {"session_id": "vllm"}), np.float32))
+    client._ws.close()
+
+    server, request = serve(reply="array", steps="0"), standard(chunks.requests[0], None)
+    for path, sent, kind in (
+        ("/v1/realtime/robot/openpi", chunks.requests[0], dict),
+        ("/v1/realtime/robot/openpi?reply=map", request, dict),
+        ("/?reply=map&other=1", request, dict),
+        ("/", request, np.ndarray),
+    ):
+        assert type(server.robot(path).ask(sent)) is kind
+    with pytest.raises(InvalidStatus) as denied:
+        server.robot("/?reply=list")
+    assert denied.value.response.status_code == 400 and b"map or array" in denied.value.response.body
+
+
+@pytest.mark.parametrize(("settings", "path"), [({"history": "off"}, ""), ({}, "/?history=off")])
+def test_with_history_off_clients_without_ids_mix_nothing(serve, chunks, settings, path, caplog):
+    server = serve(**settings)
+    robot = server.robot(path)
+    robot.ask(chunks.requests[2])
+    for _ in range(2):
+        session = chunks.check(0, robot.ask(chunks.requests[0]))["session"]
+        assert (session["history"], session["step"], session["context_frames"]) == ("new", 1, 1)
+    assert server.blocks_held() == 2 and "WARNING" not in caplog.text
+    assert chunks.play(server.robot("/?history=on"), [0, 1]) == ["new", "kept"]
+
+
+def test_env_id_names_a_session_within_the_connection(serve, chunks):
+    server = serve()
+    robot, other = server.robot(), server.robot()
+    for call in range(2):
+        chunks.play(robot, [call], env_id=np.int64(0))
+        SINGLE.play(robot, [call], env_id=1)
+        SINGLE.play(other, [call], env_id=0)
+    robot.reset(env_id=1)
+    assert (chunks.play(robot, [2], env_id=0), SINGLE.play(robot, [0], env_id=1)) == (["kept"], ["new"])
+    made_up = server.json("/v1/sessions")["sessions"][0]["id"]
+    assert "made up" in server.robot().refused(chunks.requests[0] | {"session_id": made_up})
+    server.hang_up(robot)
+    assert server.status()["sessions"]["count"] == 1
+
+
+@pytest.mark.parametrize("keys", [{}, {"env_id": 3}, {"session_id": "starts over"}])
+def test_reset_beside_an_observation_starts_that_session_over(droid, chunks, keys):
+    with droid.robot() as robot:
+        SINGLE.play(robot, [0], env_id="bystander")
+        SINGLE.play(robot, [0, 1], **keys)
+        assert chunks.play(robot, [0], reset=np.True_, **keys) == ["new"]
+        assert chunks.play(robot, [1], reset=False, **keys) == SINGLE.play(robot, [1], env_id="bystander") == ["kept"]
+        assert "'reset' is 'yes'" in robot.refused(chunks.requests[0] | keys | {"reset": "yes"})
+    if "session_id" in keys:
+        with droid.robot() as robot:
+            assert chunks.play(robot, [2], **keys) == ["rebuilt"]
+
+
+def test_a_session_that_looks_like_several_is_warned_of_once(serve, chunks, caplog):
+    server, first = serve("demo", steps="0"), chunks.requests[0] | {JOINTS: np.zeros(7)}
+    robot = server.robot()
+    for moved in (0, 0.1, 0.2):
+        robot.ask(first | {JOINTS: first[JOINTS] + moved, GRIPPER: [moved * 5]})
+    for moved in (0, 1):  # with an id, a jump is the robot's own business
+        robot.ask(first | {JOINTS: first[JOINTS] + moved, "session_id": "named", "env_id": 0})
+    assert "--history off" not in caplog.text and "env_id" not in caplog.text
+    for moved in (1.2, 0, 1.2):
+        robot.ask(first | {JOINTS: first[JOINTS] + moved})
+    robot.ask(first | {"session_id": "named", "env_id": 1})
+    assert caplog.text.count("--history off") == caplog.text.count("'env_id' changes") == 1
+
+
+def test_a_loader_that_warms_up_with_zeros_is_served_under_state_check_warn(serve, droid, chunks, caplog):
+    far = chunks.requests[0] | {JOINTS: np.full(7, 45.0)}
+    assert "--state-check warn" in droid.robot().refused(far)
+    caplog.clear()
+    robot = serve(state_check="warn", steps="0").robot()
+    assert [robot.ask(far)["session"]["step"] for _ in range(2)] == [1, 2]
+    assert caplog.text.count("seen in training") == 1
+    assert "finite" in robot.refused(far | {JOINTS: np.full(7, 1e300)})

@@ -1,44 +1,21 @@
 """Ownership, retries, resets, and sockets that are early, slow or silent."""
 
 import os
-import socket
 import threading
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus
-from websockets.uri import parse_uri
 
 from dreamserve.engine.engine import Engine
-from dreamserve.protocol.codec import pack
-from dreamserve.server import connection, transport
+from dreamserve.server import acceptor, transport
 from dreamserve_dreamzero.policy import DreamZeroPolicy
 from tests.support.episodes import episode
 from tests.support.robots import PATIENCE
+from tests.support.rude import RawRobot
 from tests.support.servers import Gate, wait_for
 
 OTHER = episode("uneven-frames")
-
-
-@contextmanager
-def deaf_robot(server):
-    """A socket that reads nothing after the upgrade, and so answers no ping. Yields a function that sends a frame."""
-    uri = parse_uri(server.url)
-    protocol = ClientProtocol(uri)
-    with socket.create_connection((uri.host, uri.port), PATIENCE) as raw:
-        protocol.send_request(protocol.connect())
-        raw.sendall(b"".join(protocol.data_to_send()))
-        while not protocol.events_received():
-            protocol.receive_data(raw.recv(4096))
-
-        def send(message, share=1.0):
-            protocol.send_binary(pack(message))
-            data = b"".join(protocol.data_to_send())
-            raw.sendall(data[: int(share * len(data))])
-
-        yield send
 
 
 def test_a_named_session_outlives_its_socket_and_an_unnamed_one_does_not(serve, chunks):
@@ -133,8 +110,8 @@ def test_two_live_robots_with_one_id_never_share_history(serve, chunks, tmp_path
 def test_an_owner_that_answers_no_ping_is_closed_and_its_session_continues(serve, chunks, monkeypatch):
     monkeypatch.setattr(transport, "PONG_SECONDS", 0.2)
     server = serve()
-    with deaf_robot(server) as send:
-        send(chunks.requests[0] | {"session_id": "arm"})
+    with RawRobot(server.url) as deaf:
+        deaf.send(chunks.requests[0] | {"session_id": "arm"})
         wait_for(lambda: server.status()["sessions"]["count"] == 1)
         assert chunks.play(server.robot(), [1], session_id="arm") == ["rebuilt"]
         wait_for(lambda: server.status()["connections"] == 1)
@@ -142,14 +119,14 @@ def test_an_owner_that_answers_no_ping_is_closed_and_its_session_continues(serve
 
 def test_a_client_that_never_reads_or_sends_half_a_frame_holds_up_no_other(serve, chunks):
     server = serve()
-    with deaf_robot(server) as never_reads, deaf_robot(server) as stalls:
-        stalls(chunks.requests[1], share=0.5)
-        never_reads(chunks.requests[0])
+    with RawRobot(server.url) as never_reads, RawRobot(server.url) as stalls:
+        stalls.send(chunks.requests[1], share=0.5)
+        never_reads.send(chunks.requests[0])
         wait_for(lambda: server.status()["sessions"]["count"] == 1)
-        peers = [peer for peer in server.server.server_state.connections if isinstance(peer, transport.Peer)]
+        peers = server.peers()
         for peer in peers:  # as when the kernel's buffers have filled
             peer.loop.call_soon_threadsafe(peer.pause_writing)
-        never_reads(chunks.requests[1])
+        never_reads.send(chunks.requests[1])
         wait_for(lambda: server.status()["steps"]["kept"] == 1)
         assert chunks.play(server.robot(), [0, 1]) == ["new", "kept"]
         assert server.status()["connections"] == 3
@@ -172,11 +149,11 @@ def test_during_a_step_the_server_answers_pings_handshakes_and_health(serve, chu
 def test_pongs_that_never_come_close_nothing(serve, chunks):
     server = serve()
     server.server.config.ws_ping_interval = 0.005  # each ping stands for twenty seconds
-    with deaf_robot(server) as send:
-        (peer,) = (peer for peer in server.server.server_state.connections if isinstance(peer, transport.Peer))
+    with RawRobot(server.url) as deaf:
+        (peer,) = server.peers()
         pings = set()
         wait_for(lambda: pings.add(peer.pending_ping_payload) or len(pings) > 30)
-        send(chunks.requests[0])
+        deaf.send(chunks.requests[0])
         wait_for(lambda: server.status()["sessions"]["count"] == 1)
 
 
@@ -214,7 +191,7 @@ def test_requests_held_during_loading_keep_their_order(serve, chunks, monkeypatc
 
 
 def test_connections_have_a_bound(serve, chunks, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(acceptor, "MAX_ROBOTS", 2)
     server = serve()
     first, _ = server.robot(), server.robot()
     with pytest.raises(InvalidStatus) as denied:

@@ -8,7 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.support.checkpoints import make_runner, run_alone
+from dreamserve.sessions.table import key_of
+from dreamserve.step import Journal
+from tests.support.checkpoints import make_runner, prepare, run_step
 from tests.support.episodes import DROID, episode
 from tests.support.servers import Gate, wait_for
 
@@ -23,8 +25,9 @@ def test_any_order(serve):
     lone_runner, nonces, seen = make_runner(DROID, steps="0"), itertools.count(), set()
 
     @cache
-    def actions_alone(history):
-        return run_alone(lone_runner, [OBSERVATIONS[choice] for choice in history])[-1]
+    def alone(history):
+        journal = alone(history[:-1]).journal if history[1:] else Journal(lone_runner.model.identities[None])
+        return run_step(lone_runner, journal, prepare(lone_runner.policy, OBSERVATIONS[history[-1]]))
 
     class Robots(RuleBasedStateMachine):
         def __init__(self):
@@ -32,6 +35,7 @@ def test_any_order(serve):
             self.sockets = {}
             self.histories = {}  # least recently used first
             self.lost = set()
+            self.stepped = set()  # on the socket that they have open
 
         def socket(self, name):
             if name not in self.sockets:
@@ -47,8 +51,9 @@ def test_any_order(serve):
         def advance(self, name, choice):
             history = self.histories[name] = (*self.histories.pop(name, ()), choice)
             self.lost.discard(name)
+            self.stepped |= {name} & self.sockets.keys()
             if len(self.histories) > MAX_SESSIONS:
-                victim = min((other for other in self.histories if other != name), key=self.sockets.__contains__)
+                victim = min((other for other in self.histories if other != name), key=self.stepped.__contains__)
                 del self.histories[victim]
                 self.lost.add(victim)
             return history
@@ -57,7 +62,7 @@ def test_any_order(serve):
             expected = {"kept", "rebuilt"} if name in self.histories else {"lost" if name in self.lost else "new"}
             reply, history = self.sockets[name].receive(), self.advance(name, choice)
             assert reply["session"]["history"] in expected and reply["session"]["step"] == len(history)
-            np.testing.assert_array_equal(reply["actions"], actions_alone(history))
+            np.testing.assert_array_equal(reply["actions"], alone(history).actions)
             seen.add(reply["session"]["history"])
 
         @rule(name=NAMES, choice=CHOICES, times=st.integers(1, 3))
@@ -82,6 +87,7 @@ def test_any_order(serve):
         def disconnect(self, name):
             self.socket(name).close()
             del self.sockets[name]
+            self.stepped.discard(name)
             self.settle()
 
         @rule(name=NAMES)
@@ -116,9 +122,9 @@ def test_any_order(serve):
                 if other != name:
                     self.reset(other)
             else:
-                owners = len(table.owners)
                 self.sockets.pop(name).close()
-                wait_for(lambda: len(table.owners) < owners)
+                self.stepped.discard(name)
+                wait_for(lambda: table.owner_of(key_of(name)) is None)
                 if event == "closes and is reset":
                     self.reset(name)
             assert gate.leases[-1] in pool.state().held.values()

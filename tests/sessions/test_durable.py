@@ -5,12 +5,12 @@ import os
 import shutil
 import stat
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
+from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file, store
 from dreamserve.sessions.table import key_of
 from tests.support.episodes import DATA, DROID
@@ -21,6 +21,19 @@ from tests.support.servers import serving, wait_for
 
 def file_of(folder, session_id):
     return folder / f"{key_of(session_id)}.journal"
+
+
+def make_read_only(patch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    opening = os.open
+    patch.setattr(os, "unlink", refuse)
+    patch.setattr(
+        os,
+        "open",
+        lambda name, flags, *more, **keys: (refuse if flags & os.O_CREAT else opening)(name, flags, *more, **keys),
+    )
 
 
 def test_killing_the_server_loses_no_answered_step(tmp_path):
@@ -98,8 +111,10 @@ def test_a_damaged_file_is_lost(evicted, chunks, caplog):
 
 def test_a_file_that_vanishes_at_the_last_moment_is_a_miss(evicted, chunks, monkeypatch):
     _, robot, file = evicted
-    read_bytes = Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: (path == file and path.unlink()) or read_bytes(path))
+    opening = Folder.open
+    monkeypatch.setattr(
+        Folder, "open", lambda *given: ("rb" in given and file.unlink(missing_ok=True)) or opening(*given)
+    )
     assert chunks.play(robot, [0], session_id="arm") == ["lost"]
 
 
@@ -138,8 +153,7 @@ def test_serving_goes_on_when_the_disk_fails_and_saving_resumes(evicted, chunks,
         raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch:
-        for name in ("fsync",) if code == errno.ENOSPC else ("open", "unlink"):
-            patch.setattr(os, name, fail)
+        patch.setattr(os, "fsync", fail) if code == errno.ENOSPC else make_read_only(patch)
         assert chunks.play(robot, [1, 2], session_id="arm") == ["rebuilt", "kept"]
         stored = server.status()["state_dir"]
         assert (stored["failures"], stored["error"]) == (2, os.strerror(code)) and caplog.text.count(
@@ -169,15 +183,11 @@ def test_the_reply_waits_for_the_disk_and_the_worker_does_not(serve, chunks, tmp
 
 
 def test_a_file_that_fell_behind_is_deleted_at_the_stop(chunks, tmp_path, monkeypatch):
-    def read_only(*_, **__):
-        raise OSError(errno.EROFS, "Read-only file system")
-
     with serving(DROID, state_dir=tmp_path) as server:
         robot = server.robot()
         chunks.play(robot, [0], session_id="arm")
         with monkeypatch.context() as patch:
-            for name in ("open", "unlink"):
-                patch.setattr(os, name, read_only)
+            make_read_only(patch)
             chunks.play(robot, [1], session_id="arm")
         assert file_of(tmp_path, "arm").exists()
     assert not file_of(tmp_path, "arm").exists()

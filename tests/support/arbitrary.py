@@ -1,11 +1,50 @@
 """What must hold for any bytes at all, shared by the property tests and the fuzzer."""
 
 import copy
+import io
 
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 from dreamserve.errors import Refusal
+from dreamserve.protocol.codec import pack
+from dreamserve.protocol.limits import PROMPT_BYTES
 from dreamserve.protocol.openpi import Reset, read_request
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, WRIST
+
+GOOD = {
+    LEFT: np.ones((9, 16, 3), np.uint8),
+    WRIST: np.ones((9, 16, 3), np.uint8),
+    JOINTS: [0] * 7,
+    GRIPPER: 0,
+    "prompt": "",
+}
+
+
+def with_picture(file):
+    return pack(GOOD | {WRIST: file})
+
+
+def with_prompt(pattern):
+    """Every second part between bars is repeated until the prompt is as long as allowed: costly text is repetitive."""
+    parts = pattern.split(b"|")
+    room = PROMPT_BYTES - len(pattern)
+    times = 1 + room // max(sum(map(len, parts[::2])), 1)
+    return pack(GOOD | {"prompt": b"".join(part if at % 2 else part * times for at, part in enumerate(parts))})
+
+
+def small_files():
+    picture, files = Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)), []
+    (text := PngImagePlugin.PngInfo()).add_text("key", "text" * 9, zip=True)
+    for mode, format, options in (
+        ("RGB", "PNG", {}),
+        ("P", "PNG", {"pnginfo": text, "transparency": 0}),
+        ("RGB", "JPEG", {"comment": "text"}),
+        ("CMYK", "JPEG", {"progressive": True}),
+    ):
+        picture.convert(mode).save(output := io.BytesIO(), format, **options)
+        files.append(output.getvalue())
+    return files
 
 
 def read_observation(frame, policy):
@@ -23,7 +62,7 @@ def check_any_frame(frame, policy):
         assert 0 < len(str(refusal).encode()) < 8192 and "\n" not in str(refusal)
         return refusal.cause
     if isinstance(request, Reset):
-        assert all(0 < len(session_id.encode()) <= 256 for session_id in request.session_ids or ())
+        assert all(0 < len(session_id.encode()) <= 256 for session_id in request.named or request.env_ids or ())
         return "reset"
     robot = policy.robots[request.model_request.adapter]
     assert len({len(frames) for frames in observation.frames}) == 1

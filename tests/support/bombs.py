@@ -1,8 +1,6 @@
 """Reads small requests that claim to be huge, under a memory cap, and prints what became of each. Run as a module."""
 
 import resource
-import struct
-import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +9,7 @@ import psutil
 from dreamserve.protocol.codec import pack
 from dreamserve.robot import ActionField, Camera, Robot, StateField
 from tests.support.arbitrary import check_any_frame
+from tests.support.rude import black_png
 
 ROBOT = Robot("arm", (Camera("camera", 18, 32),), (StateField("joints", (0,), (1,)),), (ActionField("a", 1),), 1, 1, 4)
 GOOD = {"camera": np.zeros((18, 32, 3), np.uint8), "joints": 0, "prompt": ""}
@@ -19,15 +18,6 @@ GOOD = {"camera": np.zeros((18, 32, 3), np.uint8), "joints": 0, "prompt": ""}
 def cap_memory(extra_bytes):
     limit = psutil.Process().memory_info().vms + extra_bytes
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-
-
-def black_png(side, whole):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    rows = zlib.compress(bytes((side // 8 + 1) * side if whole else 0))
-    header = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
 
 def claiming(dtype, shape):

@@ -19,6 +19,7 @@ from dreamserve.launch import make_engine
 from dreamserve.runner import start
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
+from dreamserve.server.transport import Peer
 from tests.support.forking import ForkedCommand
 from tests.support.robots import PATIENCE, Robot
 
@@ -74,6 +75,10 @@ class Running:
     def blocks_held(self):
         pool = self.status()["pool"]
         return pool["blocks_total"] - pool["blocks_free"]
+
+    def peers(self):
+        """The server's ends of the open sockets."""
+        return [peer for peer in list(self.server.server_state.connections) if isinstance(peer, Peer)]
 
     def stop(self):
         """For a server in a thread, before the end of the test."""

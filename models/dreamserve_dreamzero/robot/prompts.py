@@ -5,6 +5,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import ftfy
@@ -12,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import Refusal, StartupError, one_line
 from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
 
 log = logging.getLogger(__name__)
@@ -22,11 +23,32 @@ Tokenize = Callable[[str], list[int]]  # at most TEXT_ROWS ids, the end token la
 _UMT5 = "google/umt5-xxl"
 _UMT5_REVISION = "66cb9e7e85526fe440a945569e42c72fb6cbc0ad"
 _END = 1
+_ESCAPE_LEVELS = 8
 
 
 def token_ids(text: str, tokenize: Tokenize) -> np.ndarray:
-    cleaned = re.sub(r"\s+", " ", html.unescape(html.unescape(ftfy.fix_text(text)))).strip()
-    return np.array(tokenize(cleaned), np.int64)
+    return np.array(tokenize(_clean(text)), np.int64)
+
+
+@lru_cache(maxsize=64)
+def _clean(text: str) -> str:
+    try:
+        if not (text.isascii() and "&" not in text):
+            _check_escapes(text)
+        return re.sub(r"\s+", " ", html.unescape(html.unescape(ftfy.fix_text(text)))).strip()
+    except ValueError:  # Python converts no integer of thousands of digits
+        raise Refusal(
+            "'prompt' has an HTML character reference of thousands of digits; expected text", "value"
+        ) from None
+
+
+def _check_escapes(text: str) -> None:
+    """ftfy goes over the whole text again for each level of HTML escapes, and a prompt can hold thousands."""
+    for _ in range(_ESCAPE_LEVELS + 1):
+        fixed = ftfy.fix_text(text, unescape_html=False)
+        if (text := ftfy.fixes.unescape_html(fixed)) == fixed:
+            return
+    raise Refusal(f"'prompt' has HTML escapes more than {_ESCAPE_LEVELS} levels deep; expected plain text", "limit")
 
 
 def find_tokenizer(chosen: str | None, checkpoints: Sequence[Checkpoint]) -> Path:

@@ -1,0 +1,52 @@
+"""The threads that read requests. Costly requests have threads of their own, so they hold up only each other."""
+
+import asyncio
+import math
+import os
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from dreamserve.protocol.effort import Effort, OverAllowance
+from dreamserve.sessions.owner import SessionOwner
+
+T = TypeVar("T")
+
+
+class _Lane:
+    def __init__(self, allowance: float, threads: int, requests: int) -> None:
+        self.allowance = allowance
+        self.threads = ThreadPoolExecutor(max(threads, 1), "decode")
+        # A request takes megabytes once it has been read, however small its message. By whether it is urgent:
+        self.places = {False: asyncio.Semaphore(requests), True: asyncio.Semaphore(requests // 4)}
+
+
+class Decoder:
+    def __init__(self, replicas: int) -> None:
+        cores = os.cpu_count() or 1
+        self._lanes = [
+            _Lane(16 << 20, max(cores // 2, 2), 128 + 2 * replicas),  # frames near the model's own size
+            _Lane(160 << 20, cores // 2, 64 + 2 * replicas),  # up to twelve frames of 1080p
+            _Lane(math.inf, cores // 8, 16 + 2 * replicas),
+        ]
+
+    @asynccontextmanager
+    async def decoded(
+        self, owner: SessionOwner, size: int, urgent: bool, read: Callable[[Effort], T]
+    ) -> AsyncIterator[T]:
+        """Holds a place until the request has been answered. Raises Dropped, and stops, if the owner closes."""
+        for lane in self._lanes:
+            if size <= lane.allowance:
+                async with lane.places[urgent]:
+                    effort = Effort(lane.allowance - size, lambda: owner.open)
+                    try:
+                        result = await owner.wait_for(lane.threads.submit(read, effort))
+                    except OverAllowance:
+                        continue
+                    yield result
+                    return
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.threads.shutdown(wait=False, cancel_futures=True)
