@@ -71,7 +71,7 @@ def bench(config: Config, json_file: Path | None, **options: Any) -> int:
     figures = run_suite(config, **options)
     print(format_report(figures))
     if json_file:
-        json_file.write_text(json.dumps(figures, indent=2) + "\n")
+        json_file.write_text(json.dumps(figures, indent=2, default=str) + "\n")
     return 0
 
 

@@ -91,6 +91,9 @@ class Lease:
     blocks: Sequence[int]
     filled: bool  # False: the reused blocks hold garbage, and the step must rebuild them from the journal
     stage: Callable[[str], AbstractContextManager[None]]  # times a part of the step; name a rebuild "rebuild"
+    # Call it between passes, for as long as no reused block has been overwritten. It raises if a step of high priority
+    # is waiting, and this one then runs again later.
+    yield_point: Callable[[], None] = field(default=lambda: None)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dreamserve.units import format_bytes
 def format_report(figures: dict[str, Any]) -> str:
     cut = f", cut to {figures['layers']} layers" if figures["layers"] else ""
     lines = [f"{figures['model']}{cut}; dreamserve {figures['version']}, torch {figures['torch']}"]
+    if sampling := figures["sampling"]:
+        lines.append("; ".join(f"{name} {_as_typed(value)}" for name, value in sampling.items()))
     if "fleets" in figures:
         one, most = figures["fleets"][0], figures["fleets"][-1]
         lines.append(_runtime(most["runtime"]))
@@ -16,6 +18,10 @@ def format_report(figures: dict[str, Any]) -> str:
             [*lines, f"{most['steps_per_second']['p50'] / one['steps_per_second']['p50']:.2f} times the steps"]
         )
     return "\n".join([*lines, *_steps(figures), *(_socket(figures["socket"]) if "socket" in figures else ())])
+
+
+def _as_typed(value: Any) -> str:
+    return f"{','.join(map(str, value))} ({len(value)})" if isinstance(value, list | tuple) else str(value)
 
 
 def _runtime(runtime: dict[str, Any]) -> str:

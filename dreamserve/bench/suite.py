@@ -18,6 +18,7 @@ from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
 from dreamserve.families import OpenedModel, open_model
 from dreamserve.launch import make_engine
+from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
 from dreamserve.runner.dry_run import tflop_per_call
 from dreamserve.runner.runner import Runner
@@ -46,6 +47,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         "model": config.model_name,
         "revision": model.commit,
         "layers": layers,
+        "sampling": defaults(model.policy.recipe),
     }
     if config.replicas:
         sizes = sorted({1, config.replicas})

@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -32,13 +33,14 @@ class Backend(ABC):
         self.ready: Future[Mapping[Adapter, str]] = Future()  # the identities, once a step would be served
         self.failed: Future[str] = Future()  # the reason, once none ever will be
         self.draining = False
+        self.interruptions = 0
         self._policy, self._ranks = policy, ranks
         self._changed = threading.Condition()
         self._scheduler = Scheduler()
         self._stopped = False
 
-    def run(self, journal: Journal, request: Request) -> Future[StepResult]:
-        step = ScheduledStep(journal, request, block_need(self._policy, journal.arrays, request, self._ranks))
+    def run(self, journal: Journal, request: Request, priority: str) -> Future[StepResult]:
+        step = ScheduledStep(journal, request, block_need(self._policy, journal.arrays, request, self._ranks), priority)
         with self._changed:
             if self.failed.done():
                 step.fail(StepError(self.failed.result()))
@@ -49,6 +51,11 @@ class Backend(ABC):
                 step.future.add_done_callback(lambda _: self._forget(step))
                 self._changed.notify_all()
         return step.future
+
+    def waiting(self) -> Counter[str]:
+        """The steps in the queue, by priority."""
+        with self._changed:
+            return Counter(step.priority for step in self._scheduler.waiting)
 
     def problem(self) -> str | None:
         """Why a step would not be served now."""
@@ -94,6 +101,14 @@ class Backend(ABC):
 
     @abstractmethod
     def stats(self) -> BackendStats: ...
+
+    def _run_again(self, step: ScheduledStep) -> None:
+        with self._changed:
+            if self.draining:
+                step.fail(Dropped())
+            elif step in self._scheduler.running:
+                self._scheduler.enqueue(step)
+                self._changed.notify_all()
 
     def _forget(self, step: ScheduledStep) -> None:
         with self._changed:

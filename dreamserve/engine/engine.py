@@ -19,7 +19,7 @@ from dreamserve.recording.recorder import Recorder
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.sessions import Sessions
 from dreamserve.sessions.store import SessionStore
-from dreamserve.step import Journal, StepRequest, StepResult
+from dreamserve.step import PRIORITIES, Journal, StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         backend, counts, policy = self.backend.stats(), self.sessions.counts, self.policy
+        waiting = self.backend.waiting()
         stats: dict[str, Any] = {
             "version": VERSION,
             "problem": self.backend.problem(),
@@ -94,6 +95,8 @@ class Engine:
             },
             "sessions": {"count": len(self.sessions.table.sessions), "max": self.config.max_sessions},
             "queue": {"waiting": backend.queued, "running": backend.running},
+            "waiting_by_priority": {priority: waiting[priority] for priority in PRIORITIES},
+            "interruptions": self.backend.interruptions,
             "steps": {name: counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")},
             "evictions": {"capacity": backend.evictions, "count": counts["evicted"]},
             "state_dir": self.store.status() if self.store else None,
@@ -141,7 +144,7 @@ class Engine:
             raise StepError(self.backend.failed.result()) if self.backend.failed.done() else Dropped
 
     async def _run(self, owner: SessionOwner, journal: Journal, request: StepRequest) -> StepResult:
-        running = self.backend.run(journal, request.model_request)
+        running = self.backend.run(journal, request.model_request, request.priority)
         try:
             return await owner.wait_for(running)
         except asyncio.CancelledError:  # a step that has started goes on, and nobody wants the blocks that it leaves

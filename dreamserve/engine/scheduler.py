@@ -18,10 +18,15 @@ class ScheduledStep:
     journal: Journal
     request: Request
     need: BlockNeed
+    priority: str
     future: Future[StepResult] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.monotonic)
     started_at: float = 0.0
     deaths: int = 0  # of replicas, while they ran it
+
+    @property
+    def urgent(self) -> bool:
+        return self.priority == "high"
 
     def succeed(self, result: StepResult) -> None:
         with suppress(InvalidStateError):  # given up on already
@@ -32,9 +37,9 @@ class ScheduledStep:
             self.future.set_exception(error)
 
 
-def _place_in_queue(step: ScheduledStep) -> float:
-    """First come, first served. A step that returns from a dead replica keeps its place."""
-    return step.queued_at
+def _place_in_queue(step: ScheduledStep) -> tuple[bool, float]:
+    """High priority first, and then first come, first served. A step that must start again keeps its place."""
+    return not step.urgent, step.queued_at
 
 
 class Scheduler:
@@ -62,6 +67,9 @@ class Scheduler:
         for steps in (self.waiting, self.running):
             if step in steps:
                 steps.remove(step)
+
+    def urgent_is_waiting(self) -> bool:
+        return bool(self.waiting) and self.waiting[0].urgent
 
     def waiting_episodes(self) -> list[str]:
         """In order, so that eviction can spare the blocks that will be needed first."""

@@ -13,7 +13,7 @@ from dreamserve.engine.scheduler import ScheduledStep
 from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
 from dreamserve.policy import Policy
 from dreamserve.runner.machine import free_device_memory
-from dreamserve.runner.runner import Runner
+from dreamserve.runner.runner import Interrupted, Runner
 from dreamserve.runner.second_rank import leave_group
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class Worker(Backend):
         self._start_runner, self._step_timeout = start_runner, step_timeout
         self._deadline = math.inf  # by which the device must have answered
         self._timeout = math.inf
+        self._urgent_steps_come = False
         self._errands: list[tuple[Callable[[Runner], Any], Future[Any]]] = []
         self._thread = threading.Thread(target=self._work, name="worker", daemon=True)
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -117,8 +118,21 @@ class Worker(Backend):
         return None, []
 
     def _run(self, runner: Runner, step: ScheduledStep, waiting: list[str]) -> None:
+        def yield_point() -> None:
+            if step.urgent or runner.second_rank:  # the two ranks run in step, and only one of them would stop
+                return
+            if self._urgent_steps_come:
+                runner.probe()  # or the host would have sent the GPU the whole step before it could change its mind
+            with self._changed:
+                if self._scheduler.urgent_is_waiting():
+                    raise Interrupted
+
+        self._urgent_steps_come |= step.urgent
         try:
-            step.succeed(runner.run(step.journal, step.request, step.need, waiting))
+            step.succeed(runner.run(step.journal, step.request, step.need, waiting, step.urgent, yield_point))
+        except Interrupted:
+            self.interruptions += 1
+            self._run_again(step)
         except StepError as error:
             step.fail(StepError(str(error)))  # a copy, without the traceback that holds the step's tensors
 

@@ -92,10 +92,10 @@ class RunnerActor:
         return runner.pool.state()
 
     def run(
-        self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str]
+        self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str], urgent: bool
     ) -> tuple[StepResult, PoolState]:
         runner = self._loaded()
-        return runner.run(journal, request, need, waiting), runner.pool.state()
+        return runner.run(journal, request, need, waiting, urgent), runner.pool.state()
 
     def _loaded(self) -> Runner:
         if self._runner is None:

@@ -13,7 +13,7 @@ import ray
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend, BackendStats
 from dreamserve.engine.scheduler import ScheduledStep
-from dreamserve.errors import Dropped, StartupError, StepError, one_line
+from dreamserve.errors import StartupError, StepError, one_line
 from dreamserve.fleet.actor import ReplicaReport
 from dreamserve.fleet.remote import Remote, ReplicaDown
 from dreamserve.fleet.routing import ReplicaLoad, Waiting, choose
@@ -191,7 +191,7 @@ class Fleet(Backend):
                     waiting = self._scheduler.waiting_episodes()
                 replica.stepping = True
                 result, pool = remote.result(
-                    remote.send("run", step.journal, step.request, step.need, waiting), timeout
+                    remote.send("run", step.journal, step.request, step.need, waiting, step.urgent), timeout
                 )
                 load.step_seconds += 0.2 * (result.infer_ms / 1000 - load.step_seconds)
                 self._update(replica, load, pool, finished=True)
@@ -247,8 +247,5 @@ class Fleet(Backend):
                 step.fail(
                     StepError(f"two replicas went down under this step, so it is not tried again; the last: {reason}")
                 )
-            elif self.draining:
-                step.fail(Dropped())
-            elif step in self._scheduler.running:
-                self._scheduler.enqueue(step)
-                self._changed.notify_all()
+            else:
+                self._run_again(step)

@@ -30,6 +30,7 @@ class _Holding:
     blocks: list[int]
     tag: str | None  # of the journal whose history they hold; None while a step writes to them
     released: bool = False
+    urgent: bool = False  # its last step had high priority
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class BlockPool:
         self._evictions = 0
         self._lock = threading.Lock()
 
-    def lease(self, episode: str, tag: str, need: BlockNeed, waiting: Sequence[str] = ()) -> tuple[list[int], bool]:
+    def lease(
+        self, episode: str, tag: str, need: BlockNeed, waiting: Sequence[str] = (), urgent: bool = False
+    ) -> tuple[list[int], bool]:
         """All of a step's blocks, and whether the reused ones hold its history. `waiting` is the queue, in order."""
         with self._lock:
             holding = self._holdings.setdefault(episode, _Holding([], None))
@@ -64,7 +67,7 @@ class BlockPool:
                 self._shrink(victim, 0)
                 self._evictions += 1
             holding.blocks += [self._free.pop() for _ in range(need.total - len(holding.blocks))]
-            holding.tag = None
+            holding.tag, holding.urgent = None, urgent
             self._holdings[episode] = holding
             self._holdings.move_to_end(episode)
             return list(holding.blocks), filled
@@ -90,11 +93,12 @@ class BlockPool:
             return PoolState(self.total, len(self._free), self._evictions, held)
 
     def _victims(self, episode: str, waiting: Sequence[str]) -> Iterator[str]:
-        """Idle sessions, least recently used first; then queued ones, those that will wait longest first."""
+        """Idle sessions by last use, then queued ones from the back; and only after all those, the urgent ones."""
         queued = set(waiting)
         idle = [other for other in self._holdings if other not in queued]
-        for other in (*idle, *reversed(waiting)):
-            if other != episode and other in self._holdings and self._holdings[other].tag is not None:
+        holders = [other for other in (*idle, *reversed(waiting)) if other != episode and other in self._holdings]
+        for other in sorted(holders, key=lambda holder: self._holdings[holder].urgent):
+            if other in self._holdings and self._holdings[other].tag is not None:
                 yield other
 
     def _shrink(self, episode: str, keep: int) -> None:

@@ -23,8 +23,14 @@ class KVCache:
             for _ in range(2)
         )
 
-    def lease(self, blocks: Sequence[int], filled: bool, stage: Callable[[str], AbstractContextManager[None]]) -> Lease:
-        return Lease(self.keys, self.values, blocks, filled, stage)
+    def lease(
+        self,
+        blocks: Sequence[int],
+        filled: bool,
+        stage: Callable[[str], AbstractContextManager[None]],
+        yield_point: Callable[[], None] = lambda: None,
+    ) -> Lease:
+        return Lease(self.keys, self.values, blocks, filled, stage, yield_point)
 
     def fill(self, blocks: range, value: float) -> None:
         for tensor in (*self.keys, *self.values):

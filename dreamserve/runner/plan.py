@@ -121,7 +121,8 @@ class Plan:
             f"reserve: {format_bytes(self.reserve_bytes)}",
             f"block: {self.block_bytes:,} bytes, {self.footprint.window_blocks} to a window",
             f"pool: {self.pool_blocks} blocks, {format_bytes(self.pool_blocks * self.block_bytes)}",
-            f"robots that fit without rebuilding: {self.robots}",
+            f"robots that fit without rebuilding: {self.robots} (one in a step, and {self.footprint.resting_blocks} "
+            "blocks for each other; this counts memory, not time)",
         ]
         if self.placement.offload:
             kept = f"{self.footprint.offloadable} ({format_bytes(self.host_weight_bytes)})"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,10 @@ class WarmupTimings:
         return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
 
 
+class Interrupted(BaseException):
+    """A step has given way, and can run again. Not an Exception, so that no family takes it for a failure."""
+
+
 class Runner:
     def __init__(self, policy: Policy, plan: Plan, second_rank: SecondRank | None = None) -> None:
         self.policy, self.plan, self.second_rank = policy, plan, second_rank
@@ -61,13 +65,25 @@ class Runner:
         planned = {"device": self.plan.machine.name, "dtype": self.plan.precision}
         return planned | {"compile": self._compiled, **self.model.kernel_choices}
 
-    def run(self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str] = ()) -> StepResult:
+    def run(
+        self,
+        journal: Journal,
+        request: Request,
+        need: BlockNeed,
+        waiting: Sequence[str] = (),
+        urgent: bool = False,
+        yield_point: Callable[[], None] = lambda: None,
+    ) -> StepResult:
         """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
         if journal.identity != self.model.identities[request.adapter]:
             raise StepError("the session's journal was written by other weights")
-        blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting)
+        blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting, urgent)
         try:
-            result = self.execute(journal, request, blocks, filled)
+            result = self.execute(journal, request, blocks, filled, yield_point)
+        except Interrupted:
+            self.probe()
+            self.pool.settle(journal.episode, journal.tag, keep=need.reused if filled else 0)
+            raise
         except StepError as error:
             failure = str(error)
         except Exception as error:
@@ -83,7 +99,14 @@ class Runner:
         self.pool.settle(journal.episode, journal.tag, keep=0)
         raise StepError(failure)
 
-    def execute(self, journal: Journal, request: Request, blocks: Sequence[int], filled: bool) -> StepResult:
+    def execute(
+        self,
+        journal: Journal,
+        request: Request,
+        blocks: Sequence[int],
+        filled: bool,
+        yield_point: Callable[[], None] = lambda: None,
+    ) -> StepResult:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
         if self.second_rank:
@@ -91,7 +114,7 @@ class Runner:
         stopwatch = Stopwatch(self.plan.placement.device)
         try:
             with torch.inference_mode():
-                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage)
+                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point)
                 outcome = self.model.step(journal.arrays, request, lease)
         except CompileError:
             self._compiled = False

@@ -21,13 +21,15 @@ class Metrics:
 
         self._request = histogram("request", "From a request's arrival to its reply")
         self._queue = histogram("queue_wait", "A step's wait for the device")
+        self._priority_wait = histogram("priority_wait", "A step's wait for the device, by its priority", "priority")
         self._step = histogram("step", "A step, without the queue")
         self._stage = histogram("stage", "A step's parts", "stage")
         self._registry.register(self)
 
-    def observe(self, result: StepResult, seconds: float) -> None:
+    def observe(self, result: StepResult, priority: str, seconds: float) -> None:
         self._request.observe(seconds)
         self._queue.observe(result.queue_ms / 1000)
+        self._priority_wait.labels(priority).observe(result.queue_ms / 1000)
         self._step.observe(result.infer_ms / 1000)
         for stage, stage_seconds in result.stages.items():
             self._stage.labels(stage).observe(stage_seconds)
@@ -45,6 +47,10 @@ class Metrics:
         yield gauge("dreamserve_pool_block_bytes", "The size of a block", pool["block_bytes"])
         yield _labelled(gauge, "pool_blocks", "Blocks of the KV pool", "state", blocks)
         yield _labelled(gauge, "queue", "Steps waiting and running", "state", status["queue"])
+        yield _labelled(gauge, "waiting", "Steps waiting, by priority", "priority", status["waiting_by_priority"])
+        yield counter(
+            "dreamserve_interruptions", "Steps that gave way to one of high priority", status["interruptions"]
+        )
         yield _labelled(counter, "steps", "Steps, by what became of their history", "outcome", status["steps"])
         yield _labelled(counter, "evictions", "Evictions of blocks and of sessions", "cause", status["evictions"])
         yield _labelled(counter, "refusals", "Requests refused", "cause", status["refusals"])

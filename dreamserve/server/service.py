@@ -28,7 +28,7 @@ class Service:
 
     def observe(self, request: StepRequest, result: StepResult, seconds: float) -> None:
         """A step that ran, and how long its request took in all."""
-        self.metrics.observe(result, seconds)
+        self.metrics.observe(result, request.priority, seconds)
         timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": 1000 * seconds}
         self.recent_steps.append({"at": time.time(), "history": result.history} | timings)
 

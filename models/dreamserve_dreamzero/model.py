@@ -90,6 +90,7 @@ class DreamZero(Model):
         if not past:
             with lease.stage("image"):
                 kept["image"] = network.image(pixels[:, 0])
+        lease.yield_point()
         with lease.stage("vae"):
             if past:
                 clip = _stretch(pixels, window.chunk_frames)
@@ -126,6 +127,7 @@ class DreamZero(Model):
 
         video = None
         if request.return_video and 0 in self._guidance.held:
+            lease.yield_point()
             with lease.stage("video"):
                 video = self._decode(encoded, predicted)
         next_journal = {"tokens": inputs["tokens"], "canvases": canvases[1 - FRAMES_PER_CALL :].copy()}

@@ -85,6 +85,8 @@ def test_no_robot_notices_a_replica_that_dies(tmp_path):
             episode("chunks").play(robot, [call], session_id="plain")
         wait_for(lambda: [r["pool"]["blocks_total"] - r["pool"]["blocks_free"] for r in replicas(server)] == [6, 6])
         server.hang_up(robot)
+        episode("chunks").play(urgent := server.robot("/?priority=high"), [0, 1])
+        server.hang_up(urgent)
         wait_for(lambda: server.blocks_held() == 0)
         metrics = server.http("/metrics")[1].decode()
         assert (
@@ -93,7 +95,7 @@ def test_no_robot_notices_a_replica_that_dies(tmp_path):
         )
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
-    assert len(open_recording(tmp_path / "record")) == 8
+    assert len(open_recording(tmp_path / "record")) == 9
     wait_for(lambda: not [p for p in psutil.process_iter(["name"]) if p.info["name"] in ("raylet", "gcs_server")])
     with serve_process(DROID, "--device", "cpu", *stored[:2]) as alone:
         assert episode("chunks").play(alone.robot(), [2], session_id="plain") == ["rebuilt"]
@@ -196,3 +198,17 @@ def test_replicas_must_agree_on_what_runs_but_not_on_their_gpu():
     assert differences(device="H200") == []
     assert differences(attention="flash") == ["attention (flash, not cudnn; give all the same with --attention)"]
     assert differences(compile=False) == ["compile (False, not True; give all the same with --compile)"]
+
+
+@pytest.mark.slow
+@in_namespace
+def test_a_mistake_of_the_policy_costs_a_fleet_one_request(chunks):
+    prelude = """
+        from dreamserve_dreamzero.policy import DreamZeroPolicy
+        blocks = DreamZeroPolicy.blocks
+        DreamZeroPolicy.blocks = lambda *given: 1 / 0 if given[2].sampling["seed"] == 13 else blocks(*given)
+    """
+    with serve_process(DROID, "--replicas", 1, "--device", "cpu", prelude=prelude) as server:
+        (robot := server.robot()).send(chunks.requests[0] | {"seed": 13})
+        assert "ZeroDivisionError" in robot.error(1011)
+        assert chunks.play(server.robot(), [0]) == ["new"]

@@ -45,3 +45,15 @@ def test_leased_blocks_are_neither_evicted_nor_released():
     assert pool.state().held == {"a": blocks}
     pool.settle("a", "t", 3)
     assert (pool.state().free, pool.state().held) == (4, {})
+
+
+def test_the_blocks_of_a_session_with_high_priority_go_last():
+    pool = BlockPool(6)
+    pool.lease("arm", "t", BlockNeed(2, 0, 2), urgent=True)
+    pool.settle("arm", "t", 2)
+    for episode in "ab":
+        step(pool, episode, 2)
+    step(pool, "c", 4, waiting=["a"])
+    assert list(pool.state().held) == ["arm", "c"]
+    step(pool, "d", 6)
+    assert list(pool.state().held) == ["d"]

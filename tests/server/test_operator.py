@@ -52,6 +52,6 @@ def test_the_metrics_parse_and_agree_with_the_status(serve, chunks, tmp_path):
     assert (samples["pool_blocks", "held"], samples["sessions",], samples["healthy",]) == (2, 2, 1)
     assert samples["state_bytes",] == status["state_dir"]["bytes"] > 0
     assert samples["queue_wait_seconds_count",] == samples["stage_seconds_count", "denoise"] == 7
-    assert samples["stage_seconds_count", "rebuild"] == 1
+    assert samples["stage_seconds_count", "rebuild"] == 1 and samples["priority_wait_seconds_count", "normal"] == 7
     stages = sum(value for key, value in samples.items() if key[0] == "stage_seconds_sum")
     assert 0 < stages <= samples["step_seconds_sum",] <= samples["request_seconds_sum",]

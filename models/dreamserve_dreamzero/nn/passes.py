@@ -37,6 +37,7 @@ class Passes:
         rotary = self._positions.commit(start, latents.shape[1])
         _, clean = self._times[-1]
         for rows in self._guidance.batches:
+            self._lease.yield_point()
             self._transformer.commit(tokens, clean, rotary, *self._branches(rows, start))
 
     def predictor(self, start: int, state: Tensor) -> Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]:
@@ -45,6 +46,7 @@ class Passes:
         rotary = self._positions.denoise(start)
 
         def predict(step: int, latents: Tensor, actions: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            self._lease.yield_point()
             embedding, time = self._times[step]
             video = self._embed(latents.to(state.dtype), start)
             motion = robot.embed(actions.to(state.dtype), self._positions.action_sinusoids[step], state)
