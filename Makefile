@@ -9,9 +9,9 @@ ifdef TORCH
 REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
 endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
-CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels
+CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours
 
-.PHONY: install demo test test-numpy2 test-slow lint $(CHECKS:%=check-%)
+.PHONY: install demo test test-client test-numpy2 test-slow lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -35,10 +35,16 @@ demo: install
 	trap 'kill $$server; wait $$server; rm $$log' EXIT; \
 	until grep -q 'ready:' $$log; do kill -0 $$server || { cat $$log; exit 1; }; sleep 0.2; done; \
 	cat $$log; \
-	$(BIN)/python examples/droid_client.py $$(sed -n 's/.*robots connect to \([^,]*\),.*/\1/p' $$log)
+	url=$$(sed -n 's/.*robots connect to \([^,]*\),.*/\1/p' $$log); \
+	$(BIN)/python examples/arm.py $$url; \
+	$(BIN)/python examples/arm.py $$url --overlap
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# The client alone, in fresh environments. To choose the interpreters: make test-client OLDEST=... NEWEST=...
+test-client:
+	client/tests/alone.sh '$(OLDEST)' '$(NEWEST)'
 
 # openpi-client pins numpy 1.26, so numpy 2 goes beside the environment and in front of it.
 test-numpy2: install

@@ -130,7 +130,8 @@ def http_get(address: Address, path: str, timeout: float) -> tuple[int, bytes]:
 
 
 def http_error(url: str, status: int, body: bytes) -> PolicyError:
-    said = f"{url} answered HTTP {status}: {body.decode(errors='replace').strip()[:300] or 'no reason given'}"
+    words = body.decode(errors="replace").strip()[:300] or "no reason given; check the URL's port and path"
+    said = f"{url} answered HTTP {status}: {words}"
     if status == 401:
         return Unauthorized(said)
     return Disconnected(said) if status in (502, 503, 504) else Refused(said)
