@@ -17,6 +17,7 @@ class Effort:
 
     allowance: float = math.inf
     is_wanted: Callable[[], bool] = lambda: True
+    cpu_seconds: float = 0.0  # that it took in the end
 
     def spend(self, amount: int = 0) -> None:
         """Also the place where the reading of a request stops once its sender has gone."""

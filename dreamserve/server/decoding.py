@@ -3,15 +3,19 @@
 import asyncio
 import math
 import os
+import time
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from dreamserve.errors import Refusal
 from dreamserve.protocol.effort import Effort, OverAllowance
 from dreamserve.sessions.owner import SessionOwner
 
 T = TypeVar("T")
+_REST_AFTER_REFUSAL = 3  # times what its reading took
 
 
 class _Lane:
@@ -41,12 +45,26 @@ class Decoder:
                 async with lane.places[urgent]:
                     effort = Effort(lane.allowance - size, lambda: owner.open)
                     try:
-                        result = await owner.wait_for(lane.threads.submit(read, effort))
+                        result = await owner.wait_for(lane.threads.submit(_timed, read, effort))
                     except OverAllowance:
                         continue
+                    except Refusal:  # a step waits for the device, but a refused client could send again at once
+                        await asyncio.sleep(_REST_AFTER_REFUSAL * effort.cpu_seconds)
+                        raise
                     yield result
                     return
 
     def close(self) -> None:
         for lane in self._lanes:
             lane.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _timed(read: Callable[[Effort], T], effort: Effort) -> T:
+    start = time.thread_time()
+    try:
+        return read(effort)
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or the message would stay until a garbage collection
+        raise
+    finally:
+        effort.cpu_seconds = time.thread_time() - start

@@ -1,5 +1,8 @@
 """The bound on the bytes of messages that the server holds. Past it a sender waits, in its own kernel's buffer."""
 
+import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,8 +35,11 @@ class Pool:
     """First come, first served. A message's whole size is taken before it is read, so every upload can finish."""
 
     capacity: int
+    bytes_per_second: float = math.inf  # reading takes the interpreter from the thread that feeds the device
     used: int = 0
     waiting: deque[Room] = field(default_factory=deque)
+    _rested_at: float = 0.0
+    _wake: asyncio.TimerHandle | None = None
 
     def ask(self, size: int, on_granted: Callable[[], None]) -> Room:
         room = Room(self, size, on_granted)
@@ -41,8 +47,16 @@ class Pool:
         self.admit()
         return room
 
+    def note_read(self, size: int) -> None:
+        self._rested_at = max(self._rested_at, time.monotonic()) + size / self.bytes_per_second
+
     def admit(self) -> None:
         while self.waiting and self.used + self.waiting[0].size <= self.capacity:
+            if (rest := self._rested_at - time.monotonic()) > 0:
+                if self._wake:
+                    self._wake.cancel()
+                self._wake = asyncio.get_running_loop().call_later(rest, self.admit)
+                return
             room = self.waiting.popleft()
             room.granted, self.used = True, self.used + room.size
             room.on_granted()
@@ -51,8 +65,9 @@ class Pool:
 class Intake:
     """Apart, so that a robot's request never waits behind large messages, or behind those sent ahead of a reply."""
 
-    def __init__(self) -> None:
-        self.usual, self.urgent, self.bulk = Pool(192 << 20), Pool(64 << 20), Pool(256 << 20)
+    def __init__(self, replicas: int) -> None:
+        self.usual, self.urgent = Pool(192 << 20), Pool(64 << 20)
+        self.bulk = Pool(256 << 20, bytes_per_second=replicas * 100e6)
 
     def pool_for(self, size: int, ahead: bool, urgent: bool) -> Pool:
         if ahead or size > USUAL_MESSAGE_BYTES:

@@ -17,7 +17,8 @@ from dreamserve.step import StepRequest, StepResult
 class Service:
     def __init__(self, engine: Engine, acceptor: Acceptor) -> None:
         self.engine, self.acceptor = engine, acceptor
-        self.intake, self.decoder = Intake(), Decoder(engine.config.replicas or 1)
+        replicas = engine.config.replicas or 1
+        self.intake, self.decoder = Intake(replicas), Decoder(replicas)
         self.previews = Previews(engine)
         self.metrics = Metrics(self.status)
         self.refusals: Counter[str] = Counter()

@@ -143,6 +143,13 @@ class Peer(WebSocketsSansIOProtocol):
         self.inbox.append(message)
         self._news.set()
 
+    def handle_events(self) -> None:
+        events = list(self.conn.events)
+        super().handle_events()
+        for event in events:
+            if isinstance(event, Frame):
+                event.data = b""  # the parser keeps its last frame until the next, which may be days away
+
     def handle_pong(self, event: Frame) -> None:
         if len(event.data) == 8:
             self._pongs = max(self._pongs, int.from_bytes(event.data))
@@ -176,6 +183,8 @@ class Peer(WebSocketsSansIOProtocol):
             if not piece:
                 break
             self._frame_left -= len(piece)
+            if self._incoming.rooms:
+                self._incoming.rooms[-1].pool.note_read(len(piece))
             if not self.closed:
                 super().data_received(piece)  # type: ignore[arg-type]
             if self.transport.get_write_buffer_size() > _UNREAD_BYTES + 2 * self._largest_reply:

@@ -101,7 +101,7 @@ def beside(name, url):
         yield
         assert process.is_alive(), f"{name} failed, or got other actions than the recorded ones"
     finally:
-        process.kill()
+        process.terminate()
         process.join()
 
 

@@ -1,9 +1,11 @@
 """What one client may cost the others. These count work and memory; `make check-neighbours` times them."""
 
+import gc
 import io
 import resource
 import socket
 import threading
+import tracemalloc
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -80,7 +82,7 @@ def test_a_prompt_that_would_take_seconds_to_clean_is_refused(droid, chunks, mon
     passes, fix = [], ftfy.fix_encoding
     monkeypatch.setattr(ftfy, "fix_encoding", lambda *given: passes.append(1) or fix(*given))
     assert said in droid.robot().refused(chunks.requests[0] | {"prompt": prompt})
-    assert 0 < len(passes) < 30
+    assert len(passes) < 10
 
 
 def test_text_as_people_send_it_is_cleaned_as_before(droid, chunks):
@@ -115,6 +117,22 @@ def test_large_messages_wait_for_room_and_a_robot_does_not_wait_behind_them(serv
             np.testing.assert_array_equal(reply.result(PATIENCE)["actions"], expected)
     assert max(most) <= intake.bulk.capacity
     wait_for(lambda: server.status()["messages"]["bytes"] == 0)
+
+
+def test_a_message_is_let_go_once_it_has_been_answered_or_refused(serve, chunks):
+    server = serve(steps="0")
+    served, refused = (pack(rude.padded(request, 9 << 20)) for request in (chunks.requests[0], {}))
+    robots = [server.robot() for _ in range(4)]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for robot in robots:
+            robot.ask(served)
+            server.robot().refused(refused)
+        wait_for(lambda: tracemalloc.get_traced_memory()[0] < 9 << 20, 10)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_message_in_fragments_and_one_past_all_limits(droid, chunks):

@@ -45,9 +45,12 @@ def _clean(text: str) -> str:
 def _check_escapes(text: str) -> None:
     """ftfy goes over the whole text again for each level of HTML escapes, and a prompt can hold thousands."""
     for _ in range(_ESCAPE_LEVELS + 1):
-        fixed = ftfy.fix_text(text, unescape_html=False)
-        if (text := ftfy.fixes.unescape_html(fixed)) == fixed:
-            return
+        unescaped = ftfy.fixes.unescape_html(text)
+        if unescaped == text:  # the other repairs may yet bring an escape to light
+            text = ftfy.fix_text(text, unescape_html=False)
+            if (unescaped := ftfy.fixes.unescape_html(text)) == text:
+                return
+        text = unescaped
     raise Refusal(f"'prompt' has HTML escapes more than {_ESCAPE_LEVELS} levels deep; expected plain text", "limit")
 
 
