@@ -75,10 +75,10 @@ class Repository:
         metadata = self._metadata(file, self.commit)
         return 0 if (self._cache / "blobs" / str(metadata.etag)).exists() else metadata.size or 0
 
-    def keep(self) -> None:
-        """Make this commit the one that later starts serve."""
-        for ref in {_SERVED, self.revision or _SERVED} - {self.commit}:
-            if self._ref(ref) != self.commit:
+    def keep(self, as_default: bool) -> None:
+        """Note the commit of a tag or branch for offline starts, and if asked, for starts that name no revision."""
+        for ref in (self.revision, _SERVED if as_default else None):
+            if ref and self.commit not in (ref, self._ref(ref)):
                 path, draft = self._cache / "refs" / ref, self._cache / f"{_SERVED}.{os.getpid()}"
                 try:
                     path.parent.mkdir(parents=True, exist_ok=True)
@@ -198,8 +198,9 @@ class Downloads:
             repository.find(shard)
 
     def keep(self) -> None:
-        for repository in self._repositories.values():
-            repository.keep()
+        """Later starts serve these commits. Beside one of its revisions, a repository's plain name keeps its own."""
+        for (name, revision), repository in self._repositories.items():
+            repository.keep(as_default=revision is None or (name, None) not in self._repositories)
 
 
 _collecting: ContextVar[Downloads] = ContextVar("downloads")

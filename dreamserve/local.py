@@ -13,6 +13,7 @@ from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack_python
 from dreamserve.protocol.step_request import Defaults
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.step import ResetRequest
 
 T = TypeVar("T")
 _SIGNAL_SECONDS = 0.1  # a signal that another thread receives does not end a wait in this one
@@ -46,8 +47,8 @@ class LocalPolicy:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
         self._check_open()
         asked, _ = openpi.read_request(pack_python(request), self._engine.policy, self._defaults)
-        if isinstance(asked, openpi.Reset):
-            self._call(self._engine.reset(self._owner, asked.session_ids(self._owner.session_id)))
+        if isinstance(asked, ResetRequest):
+            self._call(self._engine.reset(self._owner, asked))
             return {}
         result = self._call(self._engine.step(self._owner, asked))
         return openpi.reply_map(result) | {"actions": result.actions.copy()}
@@ -55,7 +56,7 @@ class LocalPolicy:
     def reset(self) -> None:
         """End all the sessions that this policy has stepped. For one, infer {"endpoint": "reset", "session_id": ID}."""
         self._check_open()
-        self._call(self._engine.reset(self._owner))
+        self._call(self._engine.reset(self._owner, ResetRequest()))
 
     def close(self) -> None:
         """Free the device, the folders and the threads. Named sessions stay in `state_dir`, if there is one."""
@@ -63,6 +64,7 @@ class LocalPolicy:
             if self._closed:
                 return
             self._closed = True
+            asyncio.run_coroutine_threadsafe(_settle(), self._loop).result()
             self._engine.close()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -95,3 +97,8 @@ class LocalPolicy:
 def _cancel_all() -> None:
     for task in asyncio.all_tasks():
         task.cancel()
+
+
+async def _settle() -> None:
+    """Let a step that was interrupted undo its save, before the state folder closes."""
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

@@ -1,7 +1,7 @@
 """A step's request, its result, and the journal that it advances. All the packages pass these, and no others."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,6 +67,14 @@ class StepRequest:
     prompt: str
     state: Mapping[str, np.ndarray]
     picture: Picture | None
+
+
+@dataclass(frozen=True)
+class ResetRequest:
+    """With neither list, it ends all the sessions of the connection that it came on."""
+
+    session_ids: Sequence[str] | None = None
+    env_ids: Sequence[str] | None = None  # as in a step, they count only without an id
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,18 @@ def test_a_base_is_held_too_and_other_processes_are_told_its_commit(hub, tmp_pat
     assert commits(NAME, {(NAME, None): newest}) == {(NAME, None): newest}
 
 
+def test_a_repository_beside_one_of_its_older_revisions_keeps_its_own(hub, tmp_path):
+    def start():
+        downloads = our_hub.Downloads()
+        for revision in (None, hub.first):
+            downloads.open(NAME, revision).find("config.json")
+        downloads.keep()
+        return list(downloads.commits.values())
+
+    newest = push_other_weights(hub, tmp_path)
+    assert start() == start() == [newest, hub.first]
+
+
 @pytest.mark.parametrize(
     ("model", "revision", "said"),
     [

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import io
+import os
 import signal
 import threading
 import weakref
@@ -98,6 +99,25 @@ def test_a_step_that_ctrl_c_interrupts_does_not_count(policy, chunks, monkeypatc
         policy.infer(chunks.requests[3])
     interrupted.set()
     assert [chunks.check(call, policy.infer(chunks.requests[call]))["session"]["step"] for call in (1, 2)] == [2, 3]
+
+
+def test_nor_does_one_that_is_interrupted_while_it_is_saved(chunks, tmp_path, monkeypatch):
+    fsync, interrupted = os.fsync, threading.Event()
+
+    def press_ctrl_c(handle):
+        if not interrupted.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert interrupted.wait(PATIENCE)
+        fsync(handle)
+
+    for step in (1, 2):
+        with dreamserve.load(DROID, device="cpu", steps=[0], state_dir=tmp_path) as policy:
+            assert policy.infer(chunks.requests[step] | {"session_id": "arm"})["session"]["step"] == step
+            interrupted.clear()
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(os, "fsync", press_ctrl_c)
+                policy.infer(chunks.requests[3] | {"session_id": "arm"})
+            interrupted.set()
 
 
 def test_closing_frees_the_weights_the_pool_the_threads_and_the_folders(chunks, tmp_path):

@@ -12,7 +12,7 @@ _PATH = re.compile(r"(?P<prefix>.*?)(/adapters/(?P<adapter>[^/]+)|/v1/realtime/r
 
 
 class Address:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, priority: str = "normal") -> None:
         try:
             parts = urlsplit(url if "://" in url else f"ws://{url}")
             valid = parts.scheme in _SCHEMES and parts.hostname and parts.port != 0 and not re.search(r"[\s#]", url)
@@ -30,7 +30,10 @@ class Address:
 
         scheme, path = _SCHEMES[parts.scheme], _PATH.fullmatch(parts.path)
         assert path and parts.hostname
-        self.url = parts._replace(scheme=scheme).geturl()
+        query = parts.query
+        if priority != "normal":  # so that a connection's first request has it before it has been read
+            query = f"{query}&priority={priority}".lstrip("&")
+        self.url = parts._replace(scheme=scheme, query=query).geturl()
         self.http_url = f"{scheme.replace('ws', 'http')}://{parts.netloc}{path['prefix']}"
         self.adapter = unquote(path["adapter"]) if path["adapter"] else None
         self.headers = {"Authorization": f"Api-Key {api_key}"} if api_key else {}

@@ -42,7 +42,7 @@ class RemotePolicy:
         for name, seconds in (("timeout", timeout), ("start_timeout", start_timeout)):
             if not (isinstance(seconds, Real) and seconds > 0):
                 raise ValueError(f"{name} is {seconds!r}; expected seconds above 0, or math.inf")
-        self._address = Address(url, api_key)
+        self._address = Address(url, api_key, priority)
         self._keys = {"priority": priority} if priority == "high" else {}  # else the URL may say
         self._new_channel = partial(Channel, self._address, timeout, start_timeout)
         self._environments: dict[str | None, Environment] = {}  # None: that of `infer`

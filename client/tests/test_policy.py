@@ -63,7 +63,11 @@ def test_priority_and_the_adapters_robot(server):
     with RemotePolicy(f"{server.url}/proxy/adapters/tuned?history=off", priority="high") as policy:
         policy.infer(OBS)
         assert policy.robot["name"] == "tuned" and server.requests[0]["priority"] == "high"
-    assert set(server.paths) == {"/proxy/adapters/tuned?history=off", "/proxy/healthz", "/proxy/v1/status"}
+    assert set(server.paths) == {
+        "/proxy/adapters/tuned?history=off&priority=high",
+        "/proxy/healthz",
+        "/proxy/v1/status",
+    }
 
 
 def test_the_robot_is_read_again_for_each_episode(server, policy):

@@ -19,7 +19,7 @@ from dreamserve.recording.recorder import Recorder
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.sessions import Sessions
 from dreamserve.sessions.store import SessionStore
-from dreamserve.step import PRIORITIES, Journal, StepRequest, StepResult
+from dreamserve.step import PRIORITIES, Journal, ResetRequest, StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
@@ -60,11 +60,11 @@ class Engine:
             self.recorder.add(request, result, robot)
         return result
 
-    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None = None) -> bool:
-        """End the named sessions, or all of this owner's. Returns whether there were any."""
-        return await self.sessions.reset(owner, session_ids)
+    async def reset(self, owner: SessionOwner, request: ResetRequest) -> bool:
+        """Returns whether it ended any session."""
+        return await self.sessions.reset(owner, request)
 
-    def disconnect(self, owner: SessionOwner, resets: Iterable[Iterable[str] | None] = ()) -> None:
+    def disconnect(self, owner: SessionOwner, resets: Iterable[ResetRequest] = ()) -> None:
         """Its queued step is dropped and its blocks freed. Named sessions that `resets` spare wait for a new owner."""
         self.sessions.disconnect(owner, resets)
 

@@ -1,7 +1,6 @@
 """The OpenPI dialect: its handshake, its two requests and its replies. Any bytes give a request or a Refusal."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,21 +15,9 @@ from dreamserve.protocol.observation import Message
 from dreamserve.protocol.step_request import Defaults, optional_text, read_id, read_step_request
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera, Robot, StateField
-from dreamserve.step import StepRequest, StepResult
+from dreamserve.step import ResetRequest, StepRequest, StepResult
 
 RESET_DONE = "reset successful"
-
-
-@dataclass(frozen=True)
-class Reset:
-    named: list[str] | None = None
-    env_ids: list[str] | None = None
-
-    def session_ids(self, id_of: Callable[[None, str], str]) -> list[str] | None:
-        """None for all of this connection's sessions. As in a step, `env_id` counts only without an id."""
-        if self.named is None and self.env_ids is not None:
-            return [id_of(None, env_id) for env_id in self.env_ids]
-        return self.named
 
 
 @dataclass(frozen=True)
@@ -56,7 +43,7 @@ def handshake(robot: Robot) -> dict[str, Any]:
 
 def read_request(
     frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
-) -> tuple[StepRequest | Reset, ReplyForm]:
+) -> tuple[StepRequest | ResetRequest, ReplyForm]:
     message, endpoint = _read_map(frame)
     if endpoint == "reset":
         return _read_reset(message), ReplyForm()
@@ -65,7 +52,7 @@ def read_request(
     return request, ReplyForm(encoding, endpoint is not None and encoding == "openpi" and not request.return_video)
 
 
-def read_reset(frame: bytes) -> Reset | None:
+def read_reset(frame: bytes) -> ResetRequest | None:
     """None for a step."""
     message, endpoint = _read_map(frame)
     return _read_reset(message) if endpoint == "reset" else None
@@ -108,9 +95,9 @@ def _read_encoding(message: Message, robot: Robot) -> Encoding:
     return "msgpack-numpy" if "msgpack-numpy" in map(encoding_of, values) else "openpi"
 
 
-def _read_reset(message: Message) -> Reset:
+def _read_reset(message: Message) -> ResetRequest:
     named = _read_ids(message, "session_id", "session_ids")
-    return Reset(named, _read_ids(message, "env_id", "env_ids") if named is None else None)
+    return ResetRequest(named, _read_ids(message, "env_id", "env_ids") if named is None else None)
 
 
 def _read_ids(message: Message, *keys: str) -> list[str] | None:

@@ -16,11 +16,11 @@ from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.step_request import Defaults, unknown_adapter
-from dreamserve.server.intake import FREE_MESSAGE_BYTES
+from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER, Message, Peer
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import PRIORITIES, StepRequest
+from dreamserve.step import PRIORITIES, ResetRequest, StepRequest
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
 _URL_OPTIONS = {"reply": ("map", "array"), "history": ("on", "off"), "priority": PRIORITIES}
 # After a reset that ended nothing, the next reset waits, so that a loop of them cannot take the event loop.
 _RESET_PAUSE_SECONDS, _RESET_PAUSE_PER_ID = 0.05, 0.001
+_LARGEST_RESET_BYTES = 256 << 10  # 4,096 UUIDs take 156 KB
 
 
 async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
@@ -79,7 +80,7 @@ class Connection:
                 )
                 code, reason = await self._converse()
             finally:
-                self._engine.disconnect(self._owner)
+                self._disconnect()
                 peer.stop_reading()
             if reason:
                 await self._socket.send_text(reason)
@@ -90,11 +91,11 @@ class Connection:
         """At once, so that its queued step never runs. Of what it sent ahead, only the resets count."""
         self._engine.disconnect(self._owner, self._unanswered_resets())
 
-    def _unanswered_resets(self) -> Iterator[list[str] | None]:
+    def _unanswered_resets(self) -> Iterator[ResetRequest]:
         for message in list(self._peer.inbox):
             with suppress(Refusal):
-                if reset := self._small_reset(message):
-                    yield reset.session_ids(self._owner.session_id)
+                if reset := _read_reset(message, _LARGEST_RESET_BYTES):
+                    yield reset
 
     async def _converse(self) -> tuple[int, str]:
         """Until the connection must close. Returns the close code, and the error to send before it."""
@@ -128,18 +129,18 @@ class Connection:
     async def _answer(self, message: Message) -> bytes | str:
         if message.data is None:
             raise Refusal("the message is a text frame; expected a binary frame that holds a msgpack map", "encoding")
-        if reset := self._small_reset(message):
+        if reset := _read_reset(message, FREE_MESSAGE_BYTES):
             return await self._reset(reset)
         service, arrived, recorded = self._service, time.perf_counter(), self._engine.recorder is not None
 
-        def read(effort: Effort) -> tuple[StepRequest | openpi.Reset, openpi.ReplyForm]:
+        def read(effort: Effort) -> tuple[StepRequest | ResetRequest, openpi.ReplyForm]:
             request, form = openpi.read_request(message.data or b"", self._engine.policy, self._defaults, effort)
-            return request if recorded or isinstance(request, openpi.Reset) else replace(request, message=b""), form
+            return request if recorded or isinstance(request, ResetRequest) else replace(request, message=b""), form
 
         async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
-            if isinstance(request, openpi.Reset):
+            if isinstance(request, ResetRequest):
                 return await self._reset(request)
-            if not recorded:
+            if not recorded or message.size <= USUAL_MESSAGE_BYTES:  # its place now bounds what it holds
                 message.release()
             self._peer.urgent = request.priority == "high"
             session_id = self._owner.session_id(request.session_id, request.env_id)
@@ -151,17 +152,18 @@ class Connection:
         as_array = self._reply == "array" if self._reply else self._prefers_array and form.may_be_array
         return openpi.pack_reply(result, form, as_array)
 
-    def _small_reset(self, message: Message) -> openpi.Reset | None:
-        """Read here and not in a thread, where it could wait, or be overtaken by the close that follows it."""
-        data = message.data
-        return openpi.read_reset(data) if data and len(data) <= FREE_MESSAGE_BYTES and b"reset" in data else None
-
-    async def _reset(self, reset: openpi.Reset) -> str:
+    async def _reset(self, reset: ResetRequest) -> str:
         if (pause := self._next_reset_at - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         if not self._owner.open:  # its close has seen to the reset, and the id may have a new episode by now
             raise Dropped
-        session_ids = reset.session_ids(self._owner.session_id)
-        if not await self._engine.reset(self._owner, session_ids):
-            self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * len(session_ids or ())
+        if not await self._engine.reset(self._owner, reset):
+            ids = len(reset.session_ids or reset.env_ids or ())
+            self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * ids
         return openpi.RESET_DONE
+
+
+def _read_reset(message: Message, most_bytes: int) -> ResetRequest | None:
+    """On the event loop and not in a thread, where it could wait, or be overtaken by the close that follows it."""
+    data = message.data
+    return openpi.read_reset(data) if data and len(data) <= most_bytes and b"reset" in data else None

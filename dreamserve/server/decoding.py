@@ -27,10 +27,10 @@ class _Lane:
 
 
 class Decoder:
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, replicas: int, max_sessions: int) -> None:
         cores = os.cpu_count() or 1
         self._lanes = [
-            _Lane(16 << 20, max(cores // 2, 2), 128 + 2 * replicas),  # frames near the model's own size
+            _Lane(16 << 20, max(cores // 2, 2), max(max_sessions, 256)),  # frames near the model's own size
             _Lane(160 << 20, cores // 2, 64 + 2 * replicas),  # up to twelve frames of 1080p
             _Lane(math.inf, cores // 8, 16 + 2 * replicas),
         ]

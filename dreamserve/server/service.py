@@ -18,7 +18,7 @@ class Service:
     def __init__(self, engine: Engine, acceptor: Acceptor) -> None:
         self.engine, self.acceptor = engine, acceptor
         replicas = engine.config.replicas or 1
-        self.intake, self.decoder = Intake(replicas), Decoder(replicas)
+        self.intake, self.decoder = Intake(replicas), Decoder(replicas, engine.config.max_sessions)
         self.previews = Previews(engine)
         self.metrics = Metrics(self.status)
         self.refusals: Counter[str] = Counter()

@@ -21,13 +21,14 @@ from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES, In
 PEER = "dreamserve.peer"  # the scope's extension that holds the protocol
 PONG_SECONDS = 3.0
 STALL_SECONDS = 3.0  # without _PROGRESS_BYTES, while others wait for its room
-_PROGRESS_BYTES = 256 << 10
+_PROGRESS_BYTES = 16 << 10
 _PROBE_SECONDS = 30  # a peer that sends for this long, and no pong, counts as alive
 _WATCH_SECONDS = 0.25
 _MESSAGES_AHEAD, _BYTES_AHEAD = 64, 32 << 20  # read ahead of their replies
 _FREE_MESSAGES = 8
 _FRAMES_AT_ONCE, _FLOOD_PAUSE_SECONDS = 256, 0.01
 _UNREAD_BYTES = 1 << 20  # of pongs, beyond the largest reply
+_CONTROL_FRAME_BYTES = 125
 _TRY_AGAIN_LATER = 1013
 
 
@@ -174,6 +175,8 @@ class Peer(WebSocketsSansIOProtocol):
             if not self._frame_left:
                 if (header := _read_header(self._unparsed)) is None:
                     break
+                if header.opcode >= Opcode.CLOSE and header.payload_size > _CONTROL_FRAME_BYTES:
+                    return self._abort()  # the parser would say so only once it held them all
                 if self.closed and header.opcode == Opcode.CLOSE:
                     return self.transport.close()
                 if not self.closed and header.opcode < Opcode.CLOSE and not self._make_room(header):

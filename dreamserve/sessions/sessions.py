@@ -20,7 +20,7 @@ from dreamserve.sessions.mixing import signs_of_mixing
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import UNNAMED_ID, Claim, Session, SessionTable, key_of
-from dreamserve.step import Journal, StepRequest, StepResult
+from dreamserve.step import Journal, ResetRequest, StepRequest, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Sessions:
                 start = await self._find_start(owner, key, request, identity)
             if not owner.open:
                 raise Dropped
-            self._accept(owner, key, start, stored=request.session_id is not None)
+            self._accept(owner, key, request, start)
             journal = start.session.journal if start.session else Journal(identity)
             retried = replace(start.session.saved.result, retried=True) if start.session and start.retry else None
             try:
@@ -109,8 +109,7 @@ class Sessions:
             return self._lines[key].endings != turn.endings
 
         if self._store and request.session_id and not was_ended():
-            for dropped in await self._store.save(key, saved, {*self.table.sessions, *self._lines}):
-                self.table.claim(dropped).lost = True
+            await self._save(self._store, key, saved, last)
         self.counts[history] += 1
         if turn.start.loss:
             log.warning("session %r starts over without its history: %s", turn.session_id, turn.start.loss)
@@ -119,9 +118,9 @@ class Sessions:
             self.table.put(key, _session(saved, request))
         return result
 
-    async def reset(self, owner: SessionOwner, session_ids: Iterable[str] | None) -> bool:
+    async def reset(self, owner: SessionOwner, request: ResetRequest) -> bool:
         """End the named sessions, or all of this owner's, but none that another live robot has. Were there any?"""
-        keys = list(owner.stepped) if session_ids is None else [*map(key_of, session_ids)]
+        keys = self._keys_to_reset(owner, request)
         known = any(key in owner.stepped or key in self.table.sessions for key in keys)
         deletions = self._reset_unless_held(owner, keys)
         if others := {other for key in keys if (other := self.table.owner_of(key)) and owner.has_reset(key)}:
@@ -129,13 +128,13 @@ class Sessions:
             deletions += self._reset_unless_held(owner, keys)
         return any(await asyncio.gather(*deletions)) or known
 
-    def disconnect(self, owner: SessionOwner, resets: Iterable[Iterable[str] | None] = ()) -> None:
+    def disconnect(self, owner: SessionOwner, resets: Iterable[ResetRequest] = ()) -> None:
         """`resets` are those that it sent before it closed, and that had not been reached."""
         if not owner.open:
             return
         owner.close()
-        for session_ids in resets:
-            self._reset_unless_held(owner, list(owner.stepped) if session_ids is None else map(key_of, session_ids))
+        for request in resets:
+            self._reset_unless_held(owner, self._keys_to_reset(owner, request))
         for key in [key for key in owner.stepped if self.table.owner_of(key) is owner]:
             if self.table.claims[key].unnamed:
                 self._end(key, lost=False, stored=False)
@@ -227,13 +226,27 @@ class Sessions:
             return _session(saved, request, restored=True), None
         return None, _EVICTED if key in self.table.claims and self.table.claims[key].lost else None
 
-    def _accept(self, owner: SessionOwner, key: str, start: _Start, stored: bool) -> None:
+    async def _save(self, store: SessionStore, key: str, saved: SavedSession, last: Session | None) -> None:
+        live = {*self.table.sessions, *self._lines}
+        try:
+            dropped = await store.save(key, saved, live)
+        except asyncio.CancelledError:  # the write goes on, and the file must not be a step ahead of its robot
+            if last:
+                store.save(key, last.saved, live)
+            else:
+                store.delete(key)
+            raise
+        for other in dropped:
+            self.table.claim(other).lost = True
+
+    def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start) -> None:
         """Nothing before this has changed a session or its owner."""
         claim = self.table.claim(key)
-        claim.owner, claim.shared, claim.unnamed = owner, claim.shared or start.shared, not stored
+        claim.owner, claim.shared = owner, claim.shared or start.shared
+        claim.unnamed, claim.env_id = request.session_id is None, request.env_id
         owner.note_step(key)
         if start.ends:
-            self._end(key, lost=start.loss is not None, stored=stored)
+            self._end(key, lost=start.loss is not None, stored=not claim.unnamed)
         elif start.session and start.retry:
             self.table.put(key, start.session)
             self.counts["retried"] += 1
@@ -247,6 +260,15 @@ class Sessions:
         if not await owner.is_alive():
             self.disconnect(owner)
         return owner.open
+
+    def _keys_to_reset(self, owner: SessionOwner, request: ResetRequest) -> list[str]:
+        if request.session_ids is not None:
+            return [*map(key_of, request.session_ids)]
+        env_ids = {key: self.table.claims[key].env_id for key in owner.stepped if key in self.table.claims}
+        if request.env_ids is None or (request.env_ids and not any(env_ids.values())):  # its steps name none
+            return list(owner.stepped)
+        named = set(request.env_ids)
+        return [key for key, env_id in env_ids.items() if env_id in named]
 
     def _reset_unless_held(self, owner: SessionOwner, keys: Iterable[str]) -> list[asyncio.Future[bool]]:
         deletions = []

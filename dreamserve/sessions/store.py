@@ -1,4 +1,4 @@
-"""Named sessions on disk. One thread does all the reading and writing, in the order asked."""
+"""Named sessions on disk. One thread does all the reading and writing, in the order asked, awaited or not."""
 
 import asyncio
 import errno
@@ -44,12 +44,12 @@ class SessionStore:
         """Raises Damaged, NewerFormat, or StepError if the file cannot be read."""
         return await self._call(self._load, key + _SUFFIX)
 
-    async def save(self, key: str, saved: SavedSession, live: Container[str]) -> list[str]:
-        """Returns the keys whose files were dropped to stay within the budget."""
-        return await self._call(self._save, key + _SUFFIX, saved, live)
+    def save(self, key: str, saved: SavedSession, live: Container[str]) -> asyncio.Future[list[str]]:
+        """The result is the keys whose files were dropped to stay within the budget."""
+        return self._call(self._save, key + _SUFFIX, saved, live)
 
     def delete(self, key: str) -> asyncio.Future[bool]:
-        """Takes its place in the order at once, awaited or not. The result is whether there was a file."""
+        """The result is whether there was a file."""
         return self._call(self._delete, key + _SUFFIX)
 
     def status(self) -> dict[str, Any]:

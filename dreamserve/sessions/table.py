@@ -47,6 +47,7 @@ class Claim:
     shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
     lost: bool = False  # its history went without its robot asking
     unnamed: bool = False  # it ends with its owner
+    env_id: str | None = None  # of the last request that was accepted
     noted: set[str] = field(default_factory=set)  # what has been logged of its requests
 
 

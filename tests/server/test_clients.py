@@ -200,6 +200,14 @@ def test_env_id_names_a_session_within_the_connection(serve, chunks):
     assert server.status()["sessions"]["count"] == 1
 
 
+@pytest.mark.parametrize("keys", [{}, {"session_id": "by env", "env_id": 0}, {"session_id": "by env too"}])
+def test_a_reset_by_env_id_ends_that_environments_session_however_it_is_named(droid, chunks, keys):
+    with droid.robot() as robot:
+        chunks.play(robot, [0], **keys)
+        robot.reset(env_ids=[0])
+        assert chunks.play(robot, [0], **keys) == ["new"]
+
+
 @pytest.mark.parametrize("keys", [{}, {"env_id": 3}, {"session_id": "starts over"}])
 def test_reset_beside_an_observation_starts_that_session_over(droid, chunks, keys):
     with droid.robot() as robot:

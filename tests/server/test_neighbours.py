@@ -145,6 +145,12 @@ def test_a_message_in_fragments_and_one_past_all_limits(droid, chunks):
     wait_for(lambda: droid.status()["messages"]["bytes"] == 0)
 
 
+def test_a_ping_cannot_claim_to_be_large(droid):
+    with droid.robot() as robot:
+        robot.socket.socket.sendall(b"\x89\xff" + (100 << 20).to_bytes(8) + bytes(4))
+        assert robot.close_code() is None
+
+
 def test_silent_connections_cannot_use_up_the_files(chunks, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     with (

@@ -86,17 +86,31 @@ def test_an_upload_that_trickles_on_after_its_sender_has_closed_is_no_sign_of_li
             assert CHUNKS.check(1, new.receive())["session"]["history"] == "rebuilt"
 
 
-def test_a_reset_sent_ahead_of_a_close_counts_and_cannot_end_the_next_episode(serve):
+@pytest.mark.parametrize("ids", [None, ["arm", *(f"{number:036}" for number in range(4000))]], ids=["small", "large"])
+def test_a_reset_sent_ahead_of_a_close_counts_and_cannot_end_the_next_episode(serve, ids):
     server = serve()
     gate, old = Gate(server), server.robot()
     gate.hold(old, as_arm(0))
-    old.send({"endpoint": "reset"})
+    old.send({"endpoint": "reset", "session_ids": ids})
     old.close()
     new = server.robot()
     new.send(CHUNKS.requests[0] | {"session_id": "arm", "not a retry": True})
     wait_for(lambda: server.service.answering == 2)
     gate.open()
     assert new.receive()["session"]["history"] == "new" and CHUNKS.play(new, [1], session_id="arm") == ["kept"]
+
+
+def test_a_reset_sent_ahead_of_a_failure_counts(serve):
+    server = serve()
+    gate, robot = Gate(server), server.robot()
+    CHUNKS.play(robot, [0], session_id="arm")
+    gate.hold(robot, as_arm(1))
+    robot.send({"endpoint": "reset"})
+    wait_for(lambda: len(server.peers()[0].inbox) == 2)
+    gate.fault = lambda _: 1 / 0
+    gate.open()
+    robot.error(1011)
+    assert CHUNKS.play(server.robot(), [0], session_id="arm", again=1) == ["new"]
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a restart", "a reset and a new episode"])
@@ -107,7 +121,7 @@ def test_after_two_robots_have_shared_an_id_neither_can_resume_it(serve, tmp_pat
     assert CHUNKS.play(second, [0, 1], session_id="arm", who="second") == ["lost", "kept"]
     if meanwhile == "a reset and a new episode":
         second.reset()
-        CHUNKS.play(second, [0, 1], session_id="arm")
+        CHUNKS.play(second, [0, 1], session_id="arm", who="second")
     server.hang_up(second), server.hang_up(first)
     if meanwhile == "a restart":
         server.stop()

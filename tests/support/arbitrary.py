@@ -9,7 +9,8 @@ from PIL import Image, PngImagePlugin
 from dreamserve.errors import Refusal
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.limits import PROMPT_BYTES
-from dreamserve.protocol.openpi import Reset, read_request
+from dreamserve.protocol.openpi import read_request
+from dreamserve.step import ResetRequest
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, WRIST
 
 GOOD = {
@@ -61,8 +62,8 @@ def check_any_frame(frame, policy):
     except Refusal as refusal:
         assert 0 < len(str(refusal).encode()) < 8192 and "\n" not in str(refusal)
         return refusal.cause
-    if isinstance(request, Reset):
-        assert all(0 < len(session_id.encode()) <= 256 for session_id in request.named or request.env_ids or ())
+    if isinstance(request, ResetRequest):
+        assert all(0 < len(session_id.encode()) <= 256 for session_id in request.session_ids or request.env_ids or ())
         return "reset"
     robot = policy.robots[request.model_request.adapter]
     assert len({len(frames) for frames in observation.frames}) == 1
