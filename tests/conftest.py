@@ -35,6 +35,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    from tests.support.memos import remember_encoded_pictures
+
+    remember_encoded_pictures()
     gc.freeze()  # or every collection would walk all that torch and transformers have imported
 
 

@@ -12,6 +12,7 @@ from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.table import key_of
 from dreamserve_dreamzero.nn.passes import Passes
+from dreamserve_dreamzero.nn.vae import Vae
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, serve_process, wait_for
@@ -59,11 +60,11 @@ def test_a_failed_step_costs_only_its_own_blocks(serve, chunks, monkeypatch, fau
     assert OTHER.play(bystander, [1]) == ["kept"]
 
 
-def test_a_video_that_an_operator_asked_for_cannot_block_the_robot(serve, chunks):
+def test_a_video_that_an_operator_asked_for_cannot_block_the_robot(serve, chunks, monkeypatch):
     server = serve()
     robot = server.robot()
     chunks.play(robot, [0], session_id="arm")
-    server.engine.backend.runner.model.network.vae.decode = raising(torch.OutOfMemoryError())
+    monkeypatch.setattr(Vae, "decode", raising(torch.OutOfMemoryError()))
     assert server.http(f"/ui/data/sessions/{key_of('arm')}/video", "POST")[0] == 204
     robot.send(chunks.requests[1] | {"session_id": "arm"})
     assert "OutOfMemoryError" in robot.error(1011)

@@ -21,6 +21,7 @@ from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.transport import Peer
 from tests.support.forking import ForkedCommand
+from tests.support.memos import with_shared_weights
 from tests.support.robots import PATIENCE, Robot
 
 COMMAND = [sys.executable, "-m", "dreamserve"]
@@ -100,8 +101,11 @@ def serving(model, *, wait=True, warm_up=False, patience=PATIENCE, **settings):
     Warm-up would double the time of most tests. It runs where they ask, with `compile`, on a GPU, and in every process.
     """
     config = make_config(model, **settings)
-    listener, engine = reserve_port(config), make_engine(config)
-    if not (warm_up or config.compile or config.device != ("cpu",)):
+    listener = reserve_port(config)
+    if warm_up or config.compile or config.device != ("cpu",):
+        engine = make_engine(config)
+    else:
+        engine = make_engine(config, with_shared_weights(config) if wait else None)
         engine.backend._start_runner = partial(start_cold, engine)
     server = Server(engine, listener)
     running = Running(server.url, config.api_key)
