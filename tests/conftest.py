@@ -61,6 +61,15 @@ def droid():
         yield running
 
 
+@pytest.fixture(autouse=True)
+def patient_server(monkeypatch):
+    """However slow the machine, a robot that is there never counts as silent or stalled, unless a test says so."""
+    from dreamserve.server import transport
+
+    for name in ("PONG_SECONDS", "STALL_SECONDS", "_PROBE_SECONDS"):
+        monkeypatch.setattr(transport, name, 600)
+
+
 @pytest.fixture
 def lingering(monkeypatch):
     """A server that has failed stays up, to be asked why, until the returned function is called."""

@@ -49,14 +49,14 @@ def replay(episode: Episode, url: str, api_key: str | None) -> Comparison:
 
 
 def _with_keys(request: bytes, changes: dict[str, str]) -> bytes:
-    """The request with these keys set, and the bytes of all others as they came."""
+    """The request with these keys set, no priority, and the bytes of all others as they came."""
     reader, packer = msgpack.Unpacker(raw=True, strict_map_key=False, max_buffer_size=len(request)), msgpack.Packer()
     reader.feed(request)
     pairs = [packer.pack(key) + packer.pack(value) for key, value in changes.items()]
     for _ in range(reader.read_map_header()):
         start, key = reader.tell(), reader.unpack()
         reader.skip()
-        if key not in [name.encode() for name in changes]:
+        if key not in [name.encode() for name in (*changes, "priority")]:  # a replay must not interrupt an arm
             pairs.append(request[start : reader.tell()])
     return packer.pack_map_header(len(pairs)) + b"".join(pairs)
 

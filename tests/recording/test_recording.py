@@ -135,3 +135,11 @@ def test_what_cannot_be_replayed_is_said(recorded, tmp_path, serve):
             open_recording(file)
     with pytest.raises(StartupError, match=r"after 0 steps.*video\.top_head"):
         replay(recorded, serve(CHECKPOINTS / "agibot").url)
+
+
+def test_a_replay_of_an_arm_has_no_priority(serve, tmp_path):
+    server = serve(record=tmp_path)
+    CHUNKS.play(server.robot(), [0], priority="high")
+    wait_for(lambda: server.status()["recording"]["written"])
+    assert replay(tmp_path, server.url) == 0
+    assert b'dreamserve_priority_wait_seconds_count{priority="normal"} 1.0' in server.http("/metrics")[1]

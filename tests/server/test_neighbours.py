@@ -19,7 +19,6 @@ from websockets.exceptions import ConnectionClosed
 
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.pictures import Encoded
-from dreamserve.server import transport
 from dreamserve.sessions.table import key_of
 from tests.support import rude
 from tests.support.episodes import DROID, LEFT, RIGHT, WRIST
@@ -103,16 +102,17 @@ def test_large_messages_wait_for_room_and_a_robot_does_not_wait_behind_them(serv
         for stalled in [stack.enter_context(RawRobot(server.url)) for _ in range(2)]:
             stalled.send(message, share=0.5)
         wait_for(lambda: server.status()["messages"]["bytes"] > 2 * size)
-        transport.STALL_SECONDS, usual = float("inf"), transport.STALL_SECONDS
-        try:
-            replies = [threads.submit(server.robot().ask, message) for _ in range(4)]
-            wait_for(lambda: server.status()["messages"]["senders_waiting"] == 4)
-            expected = server.robot().ask(chunks.requests[0])["actions"]
-            assert len(gate.leases) == 1
-            transport.STALL_SECONDS = 0.5  # those that hold the room and send nothing are now cut off
-            wait_for(lambda: server.status()["connections"] <= 6)
-        finally:
-            transport.STALL_SECONDS = usual
+        holders = server.peers()
+        replies = [threads.submit(server.robot().ask, message) for _ in range(4)]
+        wait_for(lambda: server.status()["messages"]["senders_waiting"] == 4)
+        expected = server.robot().ask(chunks.requests[0])["actions"]
+        assert len(gate.leases) == 1
+
+        def stall(peer):  # as if it had sent nothing for a long time
+            peer._progress = peer._bytes_read, float("-inf")
+            return peer.closed or not intake.bulk.waiting
+
+        wait_for(lambda: all([stall(peer) for peer in holders]))  # noqa: C419
         for reply in replies:
             np.testing.assert_array_equal(reply.result(PATIENCE)["actions"], expected)
     assert max(most) <= intake.bulk.capacity

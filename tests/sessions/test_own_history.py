@@ -15,7 +15,6 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from dreamserve.server import transport
 from dreamserve.sessions.table import key_of
 from dreamserve.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
@@ -209,8 +208,7 @@ def test_at_the_limit_on_open_files_a_request_fails_and_nothing_is_lost(tmp_path
             assert CHUNKS.play(server.robot(), [2], session_id=name) == ["rebuilt"]
 
 
-def test_any_order_of_rudeness(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(transport, "PONG_SECONDS", 60)  # every open socket here answers, however slow the machine
+def test_any_order_of_rudeness(serve, tmp_path):
     server = serve(state_dir=tmp_path, max_sessions=1, kv_blocks=14, steps="0")
     gate, runner, unique, seen = Gate(server), make_runner(DROID, steps="0"), itertools.count(), set()
     names, moves = st.sampled_from(range(3)), st.sampled_from([0, 1])
