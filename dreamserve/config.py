@@ -15,7 +15,8 @@ from dreamserve.policy import ModelOptions
 from dreamserve.units import parse_bytes
 
 API_KEY_VARIABLE = "DREAMSERVE_API_KEY"
-REPEATABLE = ("adapter", "allowed_host")  # flags that may be given more than once
+_MAPS = ("adapter", "sampling")
+REPEATABLE = (*_MAPS, "allowed_host")  # flags that may be given more than once
 _LISTS = (*REPEATABLE, "steps", "device")
 _FOR_THE_SOCKET = ("host", "port", "reply", "allowed_host", "api_key", "api_key_file", "tls_cert", "tls_key")
 
@@ -69,12 +70,15 @@ def _key(value: str) -> str:
     return value.strip()
 
 
-def _adapters(values: list[str]) -> dict[str, str]:
-    pairs = [re.fullmatch(r"\s*(\w[\w.-]*)\s*=\s*(\S.*?)\s*", value, re.ASCII) for value in values]
-    adapters = {pair[1]: pair[2] for pair in pairs if pair}
-    if len(adapters) != len(values):
-        raise ValueError("NAME=PATH, with distinct names made of letters, digits, '_', '-' and '.'")
-    return adapters
+def _pairs(form: str) -> Callable[[list[str]], dict[str, str]]:
+    def parse(values: list[str]) -> dict[str, str]:
+        pairs = [re.fullmatch(r"\s*(\w[\w.-]*)\s*=\s*(\S.*?)\s*", value, re.ASCII) for value in values]
+        named = {pair[1]: pair[2] for pair in pairs if pair}
+        if len(named) != len(values):
+            raise ValueError(f"{form}, with distinct names made of letters, digits, '_', '-' and '.'")
+        return named
+
+    return parse
 
 
 def _host_names(values: list[str]) -> tuple[str, ...]:
@@ -102,8 +106,13 @@ class Config:
     )
     layout: str | None = _setting(_one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True)
     base: str | None = _setting(_text, "the base of an adapter-only checkpoint", runs_model=True)
-    adapter: Mapping[str, str] | None = _setting(_adapters, "NAME=PATH of a fine-tune; repeatable", runs_model=True)
+    adapter: Mapping[str, str] | None = _setting(
+        _pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
+    )
     steps: str | None = _setting(_text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True)
+    sampling: Mapping[str, str] | None = _setting(
+        _pairs("NAME=VALUE"), "NAME=VALUE, a default of the recipe in /v1/status; repeatable", runs_model=True
+    )
     noise: str = _setting(
         _one_of("device", "cpu"), "device, or cpu: the same on any machine", "device", runs_model=True
     )
@@ -155,6 +164,8 @@ class Config:
             if value is not setting.default:
                 parsed = None if value is None else _parse(setting.name, _as_flag(setting.name, value), setting.name)
                 object.__setattr__(self, setting.name, setting.default if parsed is None else parsed)
+        if self.steps and "steps" in (self.sampling or {}):
+            raise StartupError("--steps and --sampling both set the steps; keep one")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("TLS needs both --tls-cert and --tls-key")
         if self.replicas and len(self.device) > 1:
@@ -222,13 +233,18 @@ def _check_name(name: str, where: str) -> None:
 def _as_flag(name: str, value: Any) -> str | list[str]:
     """A Python value as its flag would be typed."""
     if isinstance(value, Mapping):
-        value = [f"{key}={item}" for key, item in value.items()]
+        value = [f"{key}={_item(item)}" for key, item in value.items()]
     listed = isinstance(value, list | tuple) and name in _LISTS
     if isinstance(value, list | tuple | set) and not listed:
         raise StartupError(f"{name} holds a list or a map; expected one value")
     if type(value) is int and SETTINGS[name].metadata["parse"] is parse_bytes:
         return f"{value}B"
     return _joined(name, [str(item) for item in value] if listed else [str(value)], listed, name)
+
+
+def _item(value: Any) -> str:
+    """A value in a map, where a list keeps its brackets, so that [8] is never read as 8."""
+    return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
 
 
 def _joined(name: str, items: list[str], listed: bool, where: str) -> str | list[str]:
@@ -297,7 +313,11 @@ def _as_typed(name: str, node: yaml.Node, where: str) -> str | list[str]:
             raise StartupError(f"{where} holds a list or a map; expected one value (quote text that starts with {{)")
         return str(node.value)
 
-    if name == "adapter" and isinstance(node, yaml.MappingNode):
-        return [f"{scalar(key)}={scalar(path)}" for key, path in node.value]
+    def item(node: yaml.Node) -> str:
+        is_list = name == "sampling" and isinstance(node, yaml.SequenceNode)
+        return _item([*map(scalar, node.value)]) if is_list else scalar(node)
+
+    if name in _MAPS and isinstance(node, yaml.MappingNode):
+        return [f"{scalar(key)}={item(value)}" for key, value in node.value]
     listed = isinstance(node, yaml.SequenceNode) and name in _LISTS
-    return _joined(name, [scalar(item) for item in node.value] if listed else [scalar(node)], listed, where)
+    return _joined(name, [*map(scalar, node.value)] if listed else [scalar(node)], listed, where)

@@ -1,5 +1,7 @@
 """Finds the package that serves a model, through entry points."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from importlib.metadata import entry_points
 from typing import Any
@@ -9,6 +11,7 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.hub import Commits, Downloads
 from dreamserve.policy import ModelOptions, Policy
+from dreamserve.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,28 @@ def open_model(config: Config, commits: Commits | None = None, **options: Any) -
         commit = checkpoint.commit if checkpoint else None
         if config.revision and commit is None:
             raise StartupError(f"{name} is not on the hub, so --revision would have no effect; leave it out")
-        return OpenedModel(open_policy(checkpoint or name, replace(config.model_options, **options)), downloads, commit)
+        policy = open_policy(checkpoint or name, replace(config.model_options, **options))
+    if config.sampling:
+        policy.recipe = _with_defaults(policy.recipe, config.sampling)
+    return OpenedModel(policy, downloads, commit)
+
+
+def _with_defaults(recipe: Recipe, typed: Mapping[str, str]) -> Recipe:
+    changed = dict(recipe)
+    for name, text in typed.items():
+        if name not in recipe:
+            raise StartupError(
+                f"--sampling names {name!r}; expected one of: {', '.join(recipe) or 'this model has none'}"
+            )
+        try:
+            value = json.loads(text)  # a number, a list, true or false, as a request would send it
+        except ValueError:
+            value = text
+        try:
+            changed[name] = replace(recipe[name], default=recipe[name].parse(value))
+        except ValueError:
+            raise StartupError(f"--sampling {name} is {text!r}; expected {recipe[name].expected}") from None
+    return changed
 
 
 def is_built_in(model: str) -> bool:

@@ -43,7 +43,8 @@ class DreamZeroPolicy(Policy):
         {"steps", "tokenizer", "embodiment", "prompt_template", "layout", "base", "adapters", "noise", "layers"}
         | {"attention", "fp8", "ranks", "return_video"}
     )
-    warm_up_sampling = ({"steps": (0, 1)},)  # a pass with both branches and a pass with one, whatever --steps is
+    # A pass with both branches and a pass with one, whatever the defaults are.
+    warm_up_sampling = ({"steps": (0, 1), "guidance_scale": 5.0},)
 
     def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
         self.spec, self._options = spec, options

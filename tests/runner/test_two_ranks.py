@@ -27,6 +27,7 @@ def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
     with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter, prelude=linger) as server:
         for name in ("prompts", "single-frames", "uneven-frames", *(f"steps-{n}" for n in (5, 6, 7, 16, "adaptive"))):
             episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
+        episode("guidance-1").play(server.robot(), sampling_params={"guidance_scale": 1})
         server.robots.close()
 
         first, second, histories = server.robot(), server.robot(), set()

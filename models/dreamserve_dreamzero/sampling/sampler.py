@@ -49,11 +49,12 @@ def denoise(
     for step in range(SOLVER_STEPS):
         if step in due:
             previous, this_pass = flow, partial(run, step)
-            if step < max(due):
+            # Only the video needs the negative branch, and at a scale of 1 that cancels.
+            if scale != 1 and step < max(due):
                 flow = guide(guidance.both(this_pass))
-            elif want_video:
+            elif scale != 1 and want_video:
                 flow = guide(guidance.apart(this_pass))
-            elif (positive := guidance.positive(this_pass)) is not None:  # only the video needs the negative branch
+            elif (positive := guidance.positive(this_pass)) is not None:
                 flow = positive
             if schedule == "adaptive" and 0 < step < max(due):
                 skipped = adaptive_skip(F.cosine_similarity(flow[video], previous[video], dim=0).item())
