@@ -11,9 +11,9 @@ from torch._inductor import config, metrics
 from torch._inductor.scheduler import ExternKernelSchedulerNode, NopKernelSchedulerNode
 
 from dreamserve.policy import Lease
-from dreamserve.runner.dry_run import DryRun
 from dreamserve_dreamzero.nn.history import History
 from tests.checks.real_width import BRANCHES, DIM, FRAME_TOKENS, TOKENS, OneLayer
+from tests.support.dry_run import DryRun
 
 BUDGETS = {"bfloat16": 1.7e9, "fp8": 2.1e9}
 

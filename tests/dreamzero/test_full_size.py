@@ -16,12 +16,13 @@ import torch.nn.functional as F
 
 from dreamserve.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve.runner.dry_run import DryRun, DryRunError, count_window
+from dreamserve.runner.dry_run import tflop_per_call
 from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.network import Network
+from tests.support.dry_run import DryRun, DryRunError, count_window
 from tests.support.episodes import DROID, REFERENCE, needs_reference
 
 BFLOAT16 = Placement(torch.device("meta"), torch.bfloat16)
@@ -78,9 +79,8 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
 
 
 def test_the_counted_work(policy):
-    calls = count_window(policy, BFLOAT16)
-    kept = mean(call.tflop for call in calls)
-    rebuilt = kept + mean(call.flops["rebuild"] / 1e12 for call in costliest_window(policy, BFLOAT16))
+    kept, calls = tflop_per_call(policy, BFLOAT16), costliest_window(policy, BFLOAT16)
+    rebuilt = kept + mean(call.flops["rebuild"] / 1e12 for call in calls)
     print(f"{kept:.0f} TFLOP a call, {rebuilt / kept - 1:.1%} more with rebuilds")
     print(f"the VAE's share of the first call: {calls[0].flops['vae'] / 1e12:.0f}")
     assert 850 < kept <= 890
