@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dreamserve import commands
-from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config, whole_number
+from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config
 from dreamserve.environment import keep_compiled_code
 from dreamserve.errors import StartupError
+from dreamserve.parsers import whole_number
 from dreamserve.units import parse_bytes
 
 

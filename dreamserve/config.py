@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from dreamserve import parsers
 from dreamserve.errors import StartupError
 from dreamserve.policy import ModelOptions
 from dreamserve.units import parse_bytes
@@ -21,141 +21,90 @@ _LISTS = (*REPEATABLE, "steps", "device")
 _FOR_THE_SOCKET = ("host", "port", "reply", "allowed_host", "api_key", "api_key_file", "tls_cert", "tls_key")
 
 
-# A parser takes what was typed, and raises ValueError with what it expected.
-
-
-def _text(value: str) -> str:
-    if not value.strip():
-        raise ValueError("a value")
-    return value.strip()
-
-
-def _path(value: str) -> Path:
-    return Path(_text(value)).expanduser()
-
-
-def whole_number(low: int, high: int = 2**31) -> Callable[[str], int]:
-    def parse(value: str) -> int:
-        if not re.fullmatch(r"\d{1,10}(\.0*)?", value.strip(), re.ASCII) or not low <= int(float(value)) <= high:
-            raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < 2**31 else " up"))
-        return int(float(value))
-
-    return parse
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(value: str) -> str:
-        if value.strip().lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return value.strip().lower()
-
-    return parse
-
-
-def _switch(value: str) -> bool:
-    return _one_of("true", "false", "on", "off", "yes", "no")(value) in ("true", "on", "yes")
-
-
-def _devices(value: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in value.lower().split(","))
-    two_gpus = len(set(names)) == len(names) == 2 and all(re.fullmatch(r"cuda:\d+", name) for name in names)
-    if not (two_gpus or names == ("cpu", "cpu") or re.fullmatch(r"auto|cpu|cuda(:\d+)?", ",".join(names))):
-        raise ValueError("auto, cpu, cuda, cuda:N, or two GPUs such as cuda:0,cuda:1")
-    return names
-
-
-def _key(value: str) -> str:
-    if not re.fullmatch(r"[!-~]+", value.strip()):
-        raise ValueError("printable ASCII without spaces")
-    return value.strip()
-
-
-def _pairs(form: str) -> Callable[[list[str]], dict[str, str]]:
-    def parse(values: list[str]) -> dict[str, str]:
-        pairs = [re.fullmatch(r"\s*(\w[\w.-]*)\s*=\s*(\S.*?)\s*", value, re.ASCII) for value in values]
-        named = {pair[1]: pair[2] for pair in pairs if pair}
-        if len(named) != len(values):
-            raise ValueError(f"{form}, with distinct names made of letters, digits, '_', '-' and '.'")
-        return named
-
-    return parse
-
-
-def _host_names(values: list[str]) -> tuple[str, ...]:
-    names = tuple(name.strip().lower().removesuffix(".") for value in values for name in value.split(","))
-    if not all(re.fullmatch(r"[\w-]+(\.[\w-]+)*", name, re.ASCII) for name in names):
-        raise ValueError("a name such as gpu-box.example.org, without a scheme, port or wildcard")
-    return names
-
-
 def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, runs_model: bool = False) -> Any:
     """`runs_model` marks the settings that `plan` and `bench` share with `serve`."""
-    return field(default=default, repr=parse is not _key, metadata={"parse": parse, "help": help, "model": runs_model})
+    return field(
+        default=default, repr=parse is not parsers.key, metadata={"parse": parse, "help": help, "model": runs_model}
+    )
 
 
 @dataclass(frozen=True)
 class Config:
-    model: str | None = _setting(_text, "a checkpoint's folder, its name on the hub, or 'demo'", runs_model=True)
+    model: str | None = _setting(parsers.text, "a checkpoint's folder, its name on the hub, or 'demo'", runs_model=True)
     revision: str | None = _setting(
-        _text, "a commit, tag or branch on the hub; main is the newest (default: the one served last)", runs_model=True
+        parsers.text,
+        "a commit, tag or branch on the hub; main is the newest (default: the one served last)",
+        runs_model=True,
     )
-    tokenizer: str | None = _setting(_text, "a folder or hub name with tokenizer.json", runs_model=True)
-    embodiment: str | None = _setting(_text, "the robot, where the checkpoint has several", runs_model=True)
+    tokenizer: str | None = _setting(parsers.text, "a folder or hub name with tokenizer.json", runs_model=True)
+    embodiment: str | None = _setting(parsers.text, "the robot, where the checkpoint has several", runs_model=True)
     prompt_template: str | None = _setting(
-        _text, "for a new robot: its training sentence, with {task}", runs_model=True
+        parsers.text, "for a new robot: its training sentence, with {task}", runs_model=True
     )
-    layout: str | None = _setting(_one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True)
-    base: str | None = _setting(_text, "the base of an adapter-only checkpoint", runs_model=True)
+    layout: str | None = _setting(
+        parsers.one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True
+    )
+    base: str | None = _setting(parsers.text, "the base of an adapter-only checkpoint", runs_model=True)
     adapter: Mapping[str, str] | None = _setting(
-        _pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
+        parsers.pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
     )
-    steps: str | None = _setting(_text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True)
+    steps: str | None = _setting(
+        parsers.text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True
+    )
     sampling: Mapping[str, str] | None = _setting(
-        _pairs("NAME=VALUE"), "NAME=VALUE, a default of the recipe in /v1/status; repeatable", runs_model=True
+        parsers.pairs("NAME=VALUE"), "NAME=VALUE, a default of the recipe in /v1/status; repeatable", runs_model=True
     )
     noise: str = _setting(
-        _one_of("device", "cpu"), "device, or cpu: the same on any machine", "device", runs_model=True
+        parsers.one_of("device", "cpu"), "device, or cpu: the same on any machine", "device", runs_model=True
     )
 
-    device: tuple[str, ...] = _setting(_devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",), runs_model=True)
+    device: tuple[str, ...] = _setting(
+        parsers.devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",), runs_model=True
+    )
     dtype: str = _setting(
-        _one_of("auto", "bfloat16", "float32", "fp8"),
+        parsers.one_of("auto", "bfloat16", "float32", "fp8"),
         "bfloat16 (a GPU's default), float32 (a CPU's), or fp8",
         "auto",
         runs_model=True,
     )
-    compile: bool | None = _setting(_switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
+    compile: bool | None = _setting(parsers.switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
     attention: str = _setting(
-        _one_of("auto", "flash", "cudnn", "efficient", "math"),
+        parsers.one_of("auto", "flash", "cudnn", "efficient", "math"),
         "auto (default: the fastest, timed once on each machine), flash, cudnn, efficient or math",
         "auto",
         runs_model=True,
     )
-    kv_blocks: int | None = _setting(whole_number(1), "the pool's size (default: what fits)", runs_model=True)
-    max_sessions: int = _setting(whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True)
-    step_timeout: int | None = _setting(whole_number(1), "seconds until a step is hung (default: from warm-up)")
-    replicas: int | None = _setting(whole_number(1), "run this many copies of the model on Ray")
+    kv_blocks: int | None = _setting(parsers.whole_number(1), "the pool's size (default: what fits)", runs_model=True)
+    max_sessions: int = _setting(
+        parsers.whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True
+    )
+    step_timeout: int | None = _setting(parsers.whole_number(1), "seconds until a step is hung (default: from warm-up)")
+    replicas: int | None = _setting(parsers.whole_number(1), "run this many copies of the model on Ray")
 
-    host: str = _setting(_text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
-    port: int = _setting(whole_number(0, 65535), "the port, or 0 for any free one (default: 8000)", 8000)
-    reply: str = _setting(_one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map")
-    history: bool = _setting(_switch, "on (default), or off: every request starts over, so nothing can mix", True)
+    host: str = _setting(parsers.text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
+    port: int = _setting(parsers.whole_number(0, 65535), "the port, or 0 for any free one (default: 8000)", 8000)
+    reply: str = _setting(
+        parsers.one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map"
+    )
+    history: bool = _setting(
+        parsers.switch, "on (default), or off: every request starts over, so nothing can mix", True
+    )
     state_check: str = _setting(
-        _one_of("refuse", "warn"),
+        parsers.one_of("refuse", "warn"),
         "refuse (default) or warn, for a state far outside the range seen in training",
         "refuse",
     )
     allowed_host: tuple[str, ...] | None = _setting(
-        _host_names, "without a key, another name under which browsers may reach the server; repeatable"
+        parsers.host_names, "without a key, another name under which browsers may reach the server; repeatable"
     )
-    api_key: str | None = _setting(_key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
-    api_key_file: Path | None = _setting(_path, "a file that holds the key")
-    tls_cert: Path | None = _setting(_path, "a PEM certificate chain, to serve wss:// and https://")
-    tls_key: Path | None = _setting(_path, "the certificate's private key")
+    api_key: str | None = _setting(parsers.key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
+    api_key_file: Path | None = _setting(parsers.path, "a file that holds the key")
+    tls_cert: Path | None = _setting(parsers.path, "a PEM certificate chain, to serve wss:// and https://")
+    tls_key: Path | None = _setting(parsers.path, "the certificate's private key")
 
-    state_dir: Path | None = _setting(_path, "a folder in which named sessions survive a restart")
+    state_dir: Path | None = _setting(parsers.path, "a folder in which named sessions survive a restart")
     state_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
-    record: Path | None = _setting(_path, "a folder in which to record requests and replies")
+    record: Path | None = _setting(parsers.path, "a folder in which to record requests and replies")
     record_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
 
     def __post_init__(self) -> None:
