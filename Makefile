@@ -53,7 +53,7 @@ test-numpy2: install
 	PYTHONPATH=$(VENV)/numpy2 $(BIN)/pytest -n auto --maxprocesses 4 tests/protocol tests/server/test_clients.py
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ def test_a_command_speaks_before_its_heavy_imports_and_its_port_refuses_until_it
             process.kill()
 
 
+@pytest.mark.slow
 def test_bench_writes_its_figures_and_a_trace(tmp_path):
     files = {"--json": tmp_path / "bench.json", "--trace": tmp_path / "trace.json"}
     options = (

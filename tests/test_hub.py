@@ -195,6 +195,7 @@ def test_the_disk_is_checked_and_the_weights_are_downloaded_before_any_are_place
     assert {*SHARDS} <= at_load[0]
 
 
+@pytest.mark.slow
 def test_a_stop_during_a_download_leaves_no_partial_file(hub):
     hub.stall = SHARDS[0]
     with serve_process(NAME, "--device", "cpu", wait=False, env=hub.environment) as server:

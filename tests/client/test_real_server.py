@@ -131,6 +131,7 @@ def test_by_default_random_weights_never_move_an_arm(droid):
     assert not arm.rows
 
 
+@pytest.mark.slow
 def test_an_episode_goes_through_a_kill(droid, tmp_path):
     """The server dies when a step is on disk and unanswered, and again between two requests."""
     die_after_saving = """

@@ -67,6 +67,7 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
     assert opened.spec.variants[None].window == policy.spec.variants[None].window
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", [BFLOAT16, FP8], ids=["bfloat16", "fp8"])
 def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy, placement):
     calls = costliest_window(policy, placement)
@@ -78,6 +79,7 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
     assert planned / 2 < peak < planned
 
 
+@pytest.mark.slow
 def test_the_counted_work(policy):
     kept, calls = tflop_per_call(policy, BFLOAT16), costliest_window(policy, BFLOAT16)
     rebuilt = kept + mean(call.flops["rebuild"] / 1e12 for call in calls)

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -292,7 +291,7 @@ def test_shards_leave_the_page_cache_where_it_is_the_devices_memory_and_none_is_
     wan, monkeypatch, shared_memory
 ):
     def mapped():
-        return {Path(region.path).name for region in psutil.Process().memory_maps() if str(wan) in region.path}
+        return str(wan) in Path("/proc/self/maps").read_text()
 
     dropped, policy = [], open_model(LORA, base=wan)
     monkeypatch.setattr(

@@ -44,6 +44,7 @@ def check_episode(runner, name, **keys):
         recorded.check(call, actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"adapter": ADAPTER}, pytest.param({"dtype": "fp8", "steps": "0"}, marks=needs_cpu_fp8)],

@@ -163,6 +163,7 @@ def test_no_robot_notices_a_lost_node():
     cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_without_the_flag_ray_is_never_imported(chunks):
     program = "import sys; sys.modules['ray'] = None; from dreamserve.cli import main; main()"
     with serve_process(DROID, "--device", "cpu", command=[sys.executable, "-c", program]) as server:

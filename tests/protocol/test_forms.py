@@ -83,16 +83,6 @@ FORMS = {
     | {"depth": np.full(3, np.nan), "x": {"nd": True, "kind": "O"}, 7: [None], THIRD: CLEAN[WRIST]},
     "optional keys as nil": CLEAN | dict.fromkeys(["session_id", "endpoint", "seed", "sampling_params", "adapter"]),
     "the recipe spelled out": CLEAN | {"seed": np.int64(1140), "sampling_params": {"steps": 8, "guidance_scale": 5}},
-    "arrays whose kind is the dtype's letter": msgpack.packb(
-        CLEAN | {"seed": np.array(1140)},
-        default=lambda a: {
-            "nd": True,
-            "type": a.dtype.str,
-            "kind": a.dtype.kind,
-            "shape": a.shape,
-            "data": a.tobytes(),
-        },
-    ),
     "array keys as text": msgpack.packb(CLEAN, default=with_text_keys),
     "all keys as bytes": {key.encode(): value for key, value in CLEAN.items()},
     "msgpack without its bin type": msgpack.packb(CLEAN, default=openpi.pack_array, use_bin_type=False),
@@ -104,6 +94,15 @@ def test_form(droid, chunks, form):
     with droid.robot() as robot:
         actions = chunks.check(0, robot.ask(FORMS[form]))["actions"]
     assert actions.dtype == np.float32
+
+
+def test_an_arrays_kind_may_be_its_dtypes_letter(droid, chunks):
+    def with_kind(array):
+        return msgpack_numpy.encode(array) | {b"kind": array.dtype.kind.encode()}
+
+    with droid.robot() as robot:
+        robot.send(msgpack.packb(CLEAN | {"seed": np.array(1140)}, default=with_kind))
+        chunks.check(0, msgpack_numpy.unpackb(robot.socket.recv()))
 
 
 @pytest.mark.parametrize("library", [openpi, msgpack_numpy])

@@ -56,6 +56,7 @@ def test_plan_prints_what_serve_uses(droid, capsys):
     assert figures["tflop_per_call"] > 0 and figures["assumptions"] == []
 
 
+@pytest.mark.slow
 @needs_reference
 def test_the_released_model_from_its_config_and_index():
     result = run_forked(

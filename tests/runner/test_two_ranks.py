@@ -21,6 +21,7 @@ def second_rank(server):
     return child
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
     adapter = f"tuned={CHECKPOINTS / 'droid-lora'}"
     linger = "from dreamserve.server import lifecycle; lifecycle.LINGER_SECONDS = 3600"

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ _BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this 
 
 class _Progress(tqdm):
     monitor_interval = 0  # or its thread would outlive the model
+    _lock = threading.RLock()  # its own is a semaphore between processes, which an abrupt exit leaks
 
 
 def digest(*parts: object) -> str:
