@@ -39,8 +39,9 @@ demo: install
 	$(BIN)/python examples/arm.py $$url; \
 	$(BIN)/python examples/arm.py $$url --overlap
 
+# One worker more than the cores, since servers spend a quarter of a test waiting to start and to stop.
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -n $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
 # The client alone, in fresh environments. To choose the interpreters: make test-client OLDEST=... NEWEST=...
 test-client:

@@ -35,9 +35,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    from tests.support.memos import remember_encoded_pictures
+    from tests.support.memos import remember_repeated_work
 
-    remember_encoded_pictures()
+    remember_repeated_work()
     gc.freeze()  # or every collection would walk all that torch and transformers have imported
 
 
@@ -57,7 +57,7 @@ def droid():
     from tests.support.episodes import DROID
     from tests.support.servers import serving
 
-    with serving(DROID, warm_up=True) as running:
+    with serving(DROID) as running:
         yield running
 
 

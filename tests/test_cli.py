@@ -19,7 +19,7 @@ def assert_one_line(result, said):
 
 
 def test_a_wrong_path():
-    assert_one_line(run_forked("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
+    assert_one_line(run_command("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
 
 
 def test_a_port_in_use():
@@ -27,6 +27,7 @@ def test_a_port_in_use():
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")
 
 
+@pytest.mark.slow
 def test_a_missing_gpu():
     missing = f"cuda:{torch.cuda.device_count()}"
     assert_one_line(run_forked("serve", DROID, "--port", 0, "--device", missing), "needs a GPU that is missing")

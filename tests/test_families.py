@@ -29,6 +29,7 @@ def installed(tmp_path_factory):
     return target
 
 
+@pytest.mark.slow
 def test_it_is_served_with_eviction_and_durable_sessions(installed, tmp_path):
     def ask(robot, name, step, **keys):
         """Robot a's poses are 0.1, 0.2, ..., and robot b's the same below zero."""

@@ -65,6 +65,7 @@ def test_imports_run_one_way_and_never_in_a_circle():
             assert allowed, f"{module} imports {other_package}.{other_part}"
 
 
+@pytest.mark.slow
 def test_what_each_part_leaves_unimported():
     program = """
         import sys

@@ -83,6 +83,7 @@ def test_a_failed_compilation_is_said_and_served_eagerly(monkeypatch, caplog):
     assert len(graphs) == 3 and runner.runtime["compile"] is False
 
 
+@pytest.mark.slow
 def test_bench_says_that_compilation_is_off_after_it_failed(monkeypatch):
     monkeypatch.setattr(model, "Compiler", partial(Compiler, backend=lambda *_: 1 / 0))
     figures = run_suite(make_config("demo", compile=True, steps="0"), layers=1, windows=1, robots=0, trace=None)

@@ -173,6 +173,7 @@ def with_a_trap(folder):
     """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
     with serve_process(DROID, prelude=with_a_trap(tmp_path)) as server:
@@ -193,6 +194,7 @@ def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
     assert "Traceback" not in log and "ERROR" not in log
 
 
+@pytest.mark.slow
 def test_the_process_exits_non_zero_after_a_fatal_fault(chunks, tmp_path):
     with serve_process(prelude=with_a_trap(tmp_path)) as server:
         assert "UNTRAINED" in server.log()

@@ -151,6 +151,7 @@ def test_a_ping_cannot_claim_to_be_large(droid):
         assert robot.close_code() is None
 
 
+@pytest.mark.slow
 def test_silent_connections_cannot_use_up_the_files(chunks, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     with (
@@ -165,6 +166,7 @@ def test_silent_connections_cannot_use_up_the_files(chunks, tmp_path):
         assert server.log().count("no room for more connections") == 1 and "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 def test_clients_that_loop_resets_do_not_keep_the_server_from_stopping(tmp_path):
     def loop(robot, started):
         with suppress(ConnectionClosed):

@@ -36,6 +36,7 @@ def make_read_only(patch):
     )
 
 
+@pytest.mark.slow
 def test_killing_the_server_loses_no_answered_step(tmp_path):
     assert survive_kills(tmp_path, kills=2) >= 4
 

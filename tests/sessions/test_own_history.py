@@ -192,6 +192,7 @@ def test_a_server_whose_folder_was_removed_leaves_its_successors_files_alone(ser
     assert {file: file.read_bytes() for file in tmp_path.glob("*/*")} == theirs
 
 
+@pytest.mark.slow
 def test_at_the_limit_on_open_files_a_request_fails_and_nothing_is_lost(tmp_path):
     with serve_process(DROID, "--device", "cpu", "--state-dir", tmp_path, "--max-sessions", 1) as server:
         robots = {name: server.robot() for name in ("on disk", "in memory")}

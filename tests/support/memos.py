@@ -10,13 +10,18 @@ from functools import cache
 import torch
 
 from dreamserve import families
+from dreamserve_dreamzero import model
 from dreamserve_dreamzero.nn.encoders import ImageEncoder
+from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_dreamzero.nn.vae import Vae
 from tests.support.episodes import DROID
 
 
 def _digest(*tensors):
-    return hashlib.blake2b(b"".join(t.detach().flatten().view(torch.uint8).numpy().tobytes() for t in tensors)).digest()
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.digest()
 
 
 def _remembering(encode):
@@ -35,10 +40,39 @@ def _remembering(encode):
     return remembered
 
 
+def _keyed(predictor):
+    """Gives a call's `predict` a digest of all that it reads, the history as it now lies in the pool included."""
+
+    def keyed(passes, start, state):
+        predict, lease = predictor(passes, start, state), passes._lease
+        if hasattr(passes._transformer, "denoised"):
+            history = [pool[block] for pool in (*lease.keys, *lease.values) for block in lease.blocks]
+            condition = [] if passes._condition is None else [passes._condition]
+            # Every layer's context comes from the same text and picture, so the first stands for all.
+            predict.key = start, _digest(state, *history, *condition, *passes._context[0])
+            predict.results = passes._transformer.denoised
+        return predict
+
+    return keyed
+
+
+def _remembering_denoise(denoise):
+    def remembered(predict, guidance, noise, *settings):
+        if not hasattr(predict, "key"):
+            return denoise(predict, guidance, noise, *settings)
+        key = (predict.key, _digest(*noise), *settings)
+        if key not in predict.results:
+            predict.results[key] = denoise(predict, guidance, noise, *settings)
+        return tuple(tensor.clone() for tensor in predict.results[key])
+
+    return remembered
+
+
 @cache
-def remember_encoded_pictures():
-    """The encoders are a third of a small step, and nine tenths in bfloat16. The tests send the same few pictures."""
+def remember_repeated_work():
+    """The tests send the same few requests. Commits always run, so a wrong or stale block still changes the actions."""
     Vae.encode, ImageEncoder.forward = _remembering(Vae.encode), _remembering(ImageEncoder.forward)
+    Passes.predictor, model.denoise = _keyed(Passes.predictor), _remembering_denoise(model.denoise)
 
 
 _models = {}
@@ -54,6 +88,7 @@ def with_shared_weights(config):
             key = repr(config.model_options), placement
             if key not in _models:
                 _models[key] = load(placement)
+                _models[key].network.transformer.denoised = {}  # no other model remembers its denoising
             return copy.copy(_models[key])
 
         policy.load = load_once

@@ -99,6 +99,7 @@ def serving(model, *, wait=True, warm_up=False, patience=PATIENCE, **settings):
     """A server in a thread of this process. `.engine` and `.service` are its inside.
 
     Warm-up would double the time of most tests. It runs where they ask, with `compile`, on a GPU, and in every process.
+    Those servers also load weights of their own: see memos.py.
     """
     config = make_config(model, **settings)
     listener = reserve_port(config)
