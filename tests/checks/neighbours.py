@@ -85,23 +85,27 @@ NEIGHBOURS = {
 }
 
 
-def run_neighbours(name, url):
+def run_neighbours(name, url, started):
     threading.excepthook = lambda failure: (print(f"{name}: {failure.exc_value!r}", flush=True), os._exit(1))
     count, client = NEIGHBOURS[name]
     for _ in range(count):
         threading.Thread(target=client, args=(url,)).start()
+    started.send(None)
+    threading.Event().wait()
 
 
 @contextmanager
 def beside(name, url):
-    process = multiprocessing.get_context("spawn").Process(target=run_neighbours, args=(name, url))
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("forkserver").Process(target=run_neighbours, args=(name, url, theirs))
     process.start()
     try:
-        time.sleep(5)  # for them to start
+        assert ours.poll(120), f"{name} did not start"
+        time.sleep(3)  # for their first messages
         yield
         assert process.is_alive(), f"{name} failed, or got other actions than the recorded ones"
     finally:
-        process.terminate()
+        process.kill()
         process.join()
 
 
