@@ -40,11 +40,6 @@ class Compiler:
         }
         self._install()
 
-    @property
-    def active(self) -> bool:
-        """False once a failed compilation has sent it back to eager mode."""
-        return bool(self._halves)
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._remove()
