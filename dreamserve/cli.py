@@ -1,21 +1,20 @@
-"""The command line. Heavy modules are imported by the command that needs them, so that a typo fails at once."""
+"""The command line."""
 
 import argparse
 import logging
 import os
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import entry_points, version
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from dreamserve import commands
-from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config
+from dreamserve.commands.exit import exit_now
 from dreamserve.environment import keep_compiled_code
 from dreamserve.errors import StartupError
-from dreamserve.parsers import whole_number
-from dreamserve.units import parse_bytes
+
+# Files of `commands/`. Each has `add_arguments`, and `run`, which returns the exit status or raises StartupError.
+COMMANDS = ("serve", "plan", "bench", "replay")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -33,41 +32,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         status = 1
     except KeyboardInterrupt:
         status = 130
-    _exit(status)
-
-
-def _exit(status: int) -> NoReturn:
-    """At once: a worker that is loading, or hung on its device, would block or crash the interpreter's clean-up."""
-    if discard := getattr(sys.modules.get("dreamserve.hub"), "discard_own_partial_files", None):  # if it was imported
-        discard()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
-
-
-def _serve(arguments: argparse.Namespace) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):  # until the server takes them over, there is nothing to finish
-        signal.signal(number, lambda *_: _exit(0))
-    return commands.serve(_config(arguments))
-
-
-def _plan(arguments: argparse.Namespace) -> int:
-    return commands.plan(_config(arguments), arguments.memory, arguments.json)
-
-
-def _bench(arguments: argparse.Namespace) -> int:
-    options = {name: getattr(arguments, name) for name in ("layers", "windows", "robots", "trace")}
-    return commands.bench(_config(arguments), arguments.json, **options)
-
-
-def _replay(arguments: argparse.Namespace) -> int:
-    key = _config(arguments).api_key
-    return commands.replay(arguments.recording, arguments.url, key, arguments.tolerance, arguments.video)
-
-
-def _config(arguments: argparse.Namespace) -> Config:
-    flags = {name: value for name, value in vars(arguments).items() if name in SETTINGS and value is not None}
-    return load_config(flags, getattr(arguments, "config", None))
+    exit_now(status)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,52 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("dreamserve"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for_the_model = [name for name, setting in SETTINGS.items() if setting.metadata["model"]]
-
-    def command(name: str, run: Callable[..., int], summary: str, settings: Sequence[str]) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        subparser.set_defaults(run=run)
-        for setting in settings:
-            meaning = SETTINGS[setting].metadata["help"]
-            if setting == "model":
-                subparser.add_argument("model", nargs="?", metavar="MODEL", help=meaning)
-                subparser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
-            else:
-                action = "append" if setting in REPEATABLE else "store"
-                subparser.add_argument("--" + setting.replace("_", "-"), action=action, help=meaning)
-        return subparser
-
-    command("serve", _serve, "Serve a model to robots. Without MODEL, a small untrained one.", list(SETTINGS))
-
-    plan = command("plan", _plan, "Say what fits, without weights or a GPU.", for_the_model)
-    plan.add_argument("--memory", type=_typed(parse_bytes), help="plan for a GPU with this much, such as 80GiB")
-    plan.add_argument("--json", action="store_true", help="print JSON, with the counted work of a call")
-
-    summary = "Time a model. Without MODEL, the released 14B shape on random weights."
-    bench = command("bench", _bench, summary, [*for_the_model, "replicas"])
-    bench.add_argument("--layers", type=_typed(whole_number(1)), help="cut the depth, for a small machine")
-    bench.add_argument("--windows", type=_typed(whole_number(1)), default=5, help="per measurement (default: 5)")
-    bench.add_argument(
-        "--robots", type=_typed(whole_number(0)), default=4, help="at once; 0 skips the socket (default: 4)"
-    )
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
-    bench.add_argument("--trace", type=Path, metavar="FILE", help="write a profile of one window, for Perfetto")
-
-    replay = command("replay", _replay, "Send a recording to a server and compare.", ["api_key", "api_key_file"])
-    replay.add_argument("recording", type=Path, metavar="RECORDING", help="a file, or the folder given to --record")
-    replay.add_argument("url", nargs="?", metavar="URL", help="an OpenPI server, such as ws://127.0.0.1:8000")
-    replay.add_argument(
-        "--tolerance", type=float, default=1e-4, help="the largest difference that passes (default: 1e-4)"
-    )
-    replay.add_argument("--video", type=Path, metavar="FILE", help="write the episode's cameras as an MP4")
+    for name in COMMANDS:
+        command = import_module(f"dreamserve.commands.{name}")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
     return parser
-
-
-def _typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    def parse_flag(value: str) -> Any:
-        try:
-            return parse(value)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"{value!r} is not {expected}") from None
-
-    return parse_flag

@@ -11,8 +11,8 @@ import huggingface_hub
 import pytest
 from filelock import FileLock
 
-from dreamserve import commands
 from dreamserve import hub as our_hub
+from dreamserve.commands.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.families import open_model as open_with_downloads
 from dreamserve_dreamzero.policy import DreamZeroPolicy
@@ -64,7 +64,7 @@ def served(model=NAME, **settings):
 
 
 def planned(capsys, **settings):
-    assert commands.plan(make_config(NAME, **QUICK, **settings), None, as_json=True) == 0
+    assert print_plan(make_config(NAME, **QUICK, **settings), None, as_json=True) == 0
     return json.loads(capsys.readouterr().out)
 
 

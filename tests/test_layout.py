@@ -53,7 +53,7 @@ def import_graph():
 
 def test_imports_run_one_way_and_never_in_a_circle():
     graph, depth = import_graph(), {part: row for row, parts in enumerate(LAYERS) for part in parts}
-    assert "dreamserve.launch" in graph["dreamserve.commands"]  # a lazy import
+    assert "dreamserve.launch" in graph["dreamserve.commands.serve"]  # a lazy import
     graphlib.TopologicalSorter(graph).prepare()
     for module, imported in graph.items():
         package, part = module.split(".")[:2]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from openpi_client import msgpack_numpy as openpi
 
-from dreamserve import commands
+from dreamserve.commands import replay as replay_command
 from dreamserve.errors import StartupError
 from dreamserve.folder import Folder
 from dreamserve.recording import recorder
@@ -22,7 +22,7 @@ CHUNKS = episode("chunks")
 
 
 def replay(recording, url=None, tolerance=0.0, video=None):
-    return commands.replay(recording, url, None, tolerance, video)
+    return replay_command.replay(recording, url, None, tolerance, video)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dreamserve import commands
+from dreamserve.commands.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.policy import BlockNeed
 from dreamserve.runner.machine import Machine, imagined_gpus
@@ -49,7 +49,7 @@ def test_the_bytes_planned_are_the_bytes_allocated_and_every_block_can_be_reache
 
 
 def test_plan_prints_what_serve_uses(droid, capsys):
-    assert commands.plan(make_config(DROID), None, as_json=True) == 0
+    assert print_plan(make_config(DROID), None, as_json=True) == 0
     figures, pool = json.loads(capsys.readouterr().out), droid.status()["pool"]
     assert (figures["block_bytes"], figures["pool_blocks"]) == (pool["block_bytes"], pool["blocks_total"])
     assert figures["pool_blocks"] == 14 + 255 * 10  # all that its sessions can use
@@ -95,7 +95,7 @@ def test_a_pool_that_does_not_fit(plan_14b, gib, settings, said):
 
 def test_plan_exits_non_zero_if_no_window_fits(capsys):
     with pytest.raises(StartupError, match="one window takes 14"):
-        commands.plan(make_config(DROID), 1 * GIB, as_json=False)
+        print_plan(make_config(DROID), 1 * GIB, as_json=False)
     assert "pool: 0 blocks" in capsys.readouterr().out
 
 

@@ -1,0 +1,44 @@
+"""Serve a model to robots. Without MODEL, a small untrained one."""
+
+import argparse
+import logging
+import signal
+
+from dreamserve.commands.arguments import add_settings, read_config
+from dreamserve.commands.exit import exit_now
+from dreamserve.config import SETTINGS, Config
+from dreamserve.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):  # until the server takes them over, there is nothing to finish
+        signal.signal(number, lambda *_: exit_now(0))
+    return serve(read_config(arguments))
+
+
+def serve(config: Config) -> int:
+    from dreamserve.server.listener import reserve_port
+
+    listener = reserve_port(config)
+    log.info("reading %s; connections are refused until that is done", config.model_name)
+
+    from dreamserve.launch import make_engine
+    from dreamserve.server.lifecycle import Server
+
+    engine = make_engine(config)
+    server = Server(engine, listener)
+    engine.start()
+    try:
+        failure = server.serve_until_stopped()
+    finally:
+        engine.close(wait=False)
+    if failure:
+        raise StartupError(failure)
+    log.info("stopped")
+    return 0
