@@ -61,7 +61,9 @@ def test_imports_run_one_way_and_never_in_a_circle():
             if package == "dreamserve":
                 allowed = other_package == package and (part == other_part or depth[other_part] > depth[part])
             else:
-                allowed = other_package == package or other_part in FOR_FAMILIES
+                allowed = other_package in (package, "dreamserve_wan") or (
+                    other_package == "dreamserve" and other_part in FOR_FAMILIES
+                )
             assert allowed, f"{module} imports {other_package}.{other_part}"
 
 

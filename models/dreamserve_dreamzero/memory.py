@@ -1,8 +1,9 @@
 """The device memory that a step works in. A test holds this formula against a traced run at the released size."""
 
-from dreamserve_dreamzero.checkpoint.sizes import IMAGE_TOKENS, TEXT_ROWS, Sizes
-from dreamserve_dreamzero.nn.encoders import CACHED_PROMPTS
+from dreamserve_dreamzero.checkpoint.sizes import IMAGE_TOKENS, Sizes
 from dreamserve_dreamzero.window import Window
+from dreamserve_wan.sizes import TEXT_ROWS
+from dreamserve_wan.text import CACHED_PROMPTS
 
 _FRAGMENTATION = 1.2
 

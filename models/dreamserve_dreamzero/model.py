@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,21 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
-from dreamserve_dreamzero.checkpoint.loader import Reader, digest, fill
+from dreamserve_dreamzero.checkpoint.lora import merge
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters
-from dreamserve_dreamzero.nn.attention import choose_kernel, preferring
-from dreamserve_dreamzero.nn.compilation import Compiler
-from dreamserve_dreamzero.nn.fp8 import probe_fp8
 from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
-from dreamserve_dreamzero.robot.prompts import token_ids
 from dreamserve_dreamzero.sampling.guidance import Guidance, SequentialGuidance, SplitGuidance
 from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.window import Window
+from dreamserve_wan.attention import choose_kernel, preferring
+from dreamserve_wan.compilation import Compiler
+from dreamserve_wan.loader import Reader, digest, fill
+from dreamserve_wan.prompts import token_ids
+from dreamserve_wan.quantization.fp8 import probe_fp8
 
 _WINDOW_ARRAYS = ("image", "condition", "latents")
 
@@ -37,9 +39,11 @@ class DreamZero(Model):
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
         if placement.fp8 and not dry:
             probe_fp8(device)
-        self._attention = choose_kernel(
-            options.attention, self._sizes.transformer, self._variants[None].window, placement
-        )
+        window, sizes = self._variants[None].window, self._sizes.transformer
+        # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
+        queries = window.chunk_frames * window.frame_tokens + 25
+        shape = queries, queries + window.max_context * window.frame_tokens
+        self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
         self.kernel_choices = {"attention": self._attention}
 
         self.network = Network(spec.sizes, dtype, placement.fp8)
@@ -50,13 +54,15 @@ class DreamZero(Model):
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
             for name, variant in self._variants.items()
         }
-        self.compiler = Compiler(self.network.transformer, attention=self._attention) if placement.compile else None
+        self.compiler = (
+            Compiler(self.network.transformer.layers, attention=self._attention) if placement.compile else None
+        )
 
     def _load(self, spec: ModelSpec, placement: Placement, dry: bool) -> None:
         with ThreadPoolExecutor(8, "digest") as hashers:
             reader = Reader(hashers, placement.shared_memory)
             if not dry:
-                fill(self.network.slots(), spec.tensors, spec.merged, reader, self._device)
+                fill(self.network.slots(), spec.tensors, reader, partial(merge, spec.merged, reader, self._device))
             weights = reader.digests()
             self._adapters = Adapters(self.network.transformer, self._variants)
             identities: dict[Adapter, str] = {}

@@ -24,10 +24,11 @@ from dreamserve_dreamzero.checkpoint.spec import ModelSpec, read_spec
 from dreamserve_dreamzero.memory import working_bytes
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.adapters import Adapters
-from dreamserve_dreamzero.nn.network import outline, parameter_bytes
+from dreamserve_dreamzero.nn.network import outline
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
-from dreamserve_dreamzero.robot.prompts import token_ids
 from dreamserve_dreamzero.sampling.schedule import make_recipe
+from dreamserve_wan.loader import parameter_bytes
+from dreamserve_wan.prompts import token_ids
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from dreamserve.policy import ModelOptions, Policy
-from dreamserve_dreamzero.checkpoint.settings import Section, Settings
-from dreamserve_dreamzero.checkpoint.sizes import ImageSizes, Sizes, TextSizes, TransformerSizes, VaeSizes
+from dreamserve_dreamzero.checkpoint.settings import Settings
+from dreamserve_dreamzero.checkpoint.sizes import ImageSizes, Sizes, TransformerSizes
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec, Variant
-from dreamserve_dreamzero.checkpoint.weights import Stored
 from dreamserve_dreamzero.nn.network import outline
 from dreamserve_dreamzero.policy import DreamZeroPolicy
 from dreamserve_dreamzero.robot.embodiment import read_embodiment
-from dreamserve_dreamzero.robot.prompts import word_hasher
 from dreamserve_dreamzero.window import read_window
+from dreamserve_wan.prompts import word_hasher
+from dreamserve_wan.section import Section
+from dreamserve_wan.sizes import TextSizes, VaeSizes
+from dreamserve_wan.tensors import Stored
 
 # A Franka's joint limits, in radians.
 _LIMITS = {

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from dreamserve_dreamzero.nn.transformer import attend
+from dreamserve_wan.attention import attend
 from tests.checks.real_width import BRANCHES, DIM, FRAME_TOKENS, HEADS, TOKENS, OneLayer, random
 
 BUDGET, ROUNDS, FRAMES = 1.15, 7, 3

@@ -15,9 +15,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from dreamserve_dreamzero.nn import compilation
-from dreamserve_dreamzero.nn.positions import Rotary
 from dreamserve_dreamzero.nn.transformer import Context
+from dreamserve_wan import compilation
+from dreamserve_wan.layers import Rotary
 from tests.checks import fake_gpu
 from tests.checks.real_width import DIM, FRAME_TOKENS, HEADS, TOKENS, on_meta
 
@@ -53,7 +53,7 @@ def compile_block(dtype_name, passes=PASSES):
     with fake_gpu.compiling(attention) as compiled:
         weights = {name: nn.Parameter(fake_gpu.on_gpu(weight), False) for name, weight in block.named_parameters()}
         block.load_state_dict(weights, assign=True)
-        with compilation.Compiler(transformer).guarded(), torch.inference_mode():
+        with compilation.Compiler(transformer.layers).guarded(), torch.inference_mode():
             for branches, tokens in passes:
                 x, attended, time = empty(branches, tokens, DIM), empty(branches, tokens, DIM), empty(6, DIM)
                 rotary = Rotary(*empty(2, tokens, 1, DIM // HEADS, dtype=torch.float32))

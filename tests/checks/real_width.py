@@ -6,11 +6,11 @@ import torch
 
 from dreamserve.families import open_policy
 from dreamserve.policy import Lease, ModelOptions
-from dreamserve_dreamzero.nn.compilation import Compiler
-from dreamserve_dreamzero.nn.fp8 import use_fp8
 from dreamserve_dreamzero.nn.history import History
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.nn.transformer import Context, Transformer
+from dreamserve_wan.compilation import Compiler
+from dreamserve_wan.quantization.fp8 import use_fp8
 
 BRANCHES, FRAME_TOKENS, TOKENS, DIM, HEADS = 2, 880, 2 * 880 + 25, 5120, 40
 
@@ -35,7 +35,7 @@ class OneLayer:
         self.transformer = transformer.to_empty(device="cpu")
         for parameter in transformer.blocks.parameters():
             parameter.copy_(torch.randn(parameter.shape) / DIM**0.5)
-        Compiler(transformer)
+        Compiler(transformer.layers)
 
         window = spec.variants[None].window
         self.rotary = Positions(spec.sizes.transformer, window, 24, torch.device("cpu"), torch.bfloat16).denoise(frames)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from dreamserve.choices import choices_file, choose_once
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.nn import attention
+from dreamserve_wan import attention
 from tests.support.checkpoints import make_runner, run_alone
 from tests.support.episodes import DROID
 

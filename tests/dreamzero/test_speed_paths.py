@@ -14,9 +14,9 @@ from dreamserve.bench.suite import run_suite
 from dreamserve.errors import StartupError
 from dreamserve.runner.warmup import warm_up
 from dreamserve_dreamzero import model
-from dreamserve_dreamzero.nn import encoders
-from dreamserve_dreamzero.nn.compilation import Compiler
-from dreamserve_dreamzero.nn.fp8 import Fp8Linear, quantize
+from dreamserve_wan import text
+from dreamserve_wan.compilation import Compiler
+from dreamserve_wan.quantization.fp8 import Fp8Linear, quantize
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, read_tensors, run_alone
 from tests.support.episodes import CHECKPOINTS, DROID, episode, needs_reference
 from tests.support.servers import make_config, serve_process
@@ -161,7 +161,7 @@ def test_fp8_is_refused_where_it_does_not_work(monkeypatch, fault):
 
 
 def test_the_prompt_cache_is_bounded_and_a_miss_changes_nothing(monkeypatch, chunks):
-    monkeypatch.setattr(encoders, "CACHED_PROMPTS", 2)
+    monkeypatch.setattr(text, "CACHED_PROMPTS", 2)
     runner, encoded = make_runner(DROID, steps="0"), []
     runner.model.network.text.register_forward_hook(lambda *_: encoded.append(1))
     actions = [run_alone(runner, [chunks.requests[0] | {"prompt": prompt}])[0] for prompt in "aabca"]

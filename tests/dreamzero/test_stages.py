@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 
 from dreamserve.step import Journal
 from dreamserve_dreamzero import model as model_module
-from dreamserve_dreamzero.checkpoint.sizes import VaeSizes
-from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
-from dreamserve_dreamzero.nn.vae import Vae
+from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD, NEGATIVE_PROMPT
 from dreamserve_dreamzero.robot.canvas import Layout
-from dreamserve_dreamzero.robot.prompts import token_ids
 from dreamserve_dreamzero.sampling.solver import SIGMAS, TIMESTEPS, Solver
+from dreamserve_wan.prompts import token_ids
+from dreamserve_wan.sizes import VaeSizes
+from dreamserve_wan.vae import Vae
 from tests.support.checkpoints import make_runner, prepare, run_alone, run_step
 from tests.support.episodes import DATA, DROID, episode
 
@@ -139,7 +139,7 @@ def test_the_solver_equals_diffusers():
 def test_the_encoder_that_skips_repeated_frames_equals_diffusers(wan22, distinct, length):
     torch.manual_seed(0)
     vae = Vae(VaeSizes(wan22, dim=4, decoder_dim=4))
-    vae.place_constants(torch.device("cpu"))
+    vae.place_constants(LATENT_MEAN[vae.sizes.channels], LATENT_STD[vae.sizes.channels], torch.device("cpu"))
     clip = torch.rand(3, distinct, 32, 32) * 2 - 1
     whole = torch.cat([clip, clip[:, -1:].expand(-1, length - distinct, -1, -1)], 1)
     with torch.inference_mode():

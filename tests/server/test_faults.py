@@ -12,7 +12,7 @@ from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.table import key_of
 from dreamserve_dreamzero.nn.passes import Passes
-from dreamserve_dreamzero.nn.vae import Vae
+from dreamserve_wan.vae import Vae
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, serve_process, wait_for

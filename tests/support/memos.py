@@ -11,9 +11,9 @@ import torch
 
 from dreamserve import families
 from dreamserve_dreamzero import model
-from dreamserve_dreamzero.nn.encoders import ImageEncoder
+from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.passes import Passes
-from dreamserve_dreamzero.nn.vae import Vae
+from dreamserve_wan.vae import Vae
 from tests.support.episodes import DROID
 
 

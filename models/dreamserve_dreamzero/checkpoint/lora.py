@@ -1,15 +1,18 @@
 """LoRA fine-tunes: merged into the weights as they load, or kept apart so that several share one base."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.checkpoint.settings import Section
-from dreamserve_dreamzero.checkpoint.weights import PREFIX, Stored, Tensors
+from dreamserve_dreamzero.checkpoint.weights import PREFIX
+from dreamserve_wan.loader import Reader
+from dreamserve_wan.section import Section
+from dreamserve_wan.tensors import Stored, Tensors
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.default\.weight")
 
@@ -21,6 +24,11 @@ class Delta:
     down: Stored  # (rank, in)
     up: Stored  # (out, rank)
     scale: float
+
+    def read(self, name: str, reader: Reader, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Down, and up times the scale, in float32."""
+        down, up = (reader.read(f"{name} {side} {self.scale}", s) for side, s in (("A", self.down), ("B", self.up)))
+        return down.to(device).float(), up.to(device).float() * self.scale
 
 
 Deltas = dict[str, Delta]  # by the weight's name
@@ -51,6 +59,14 @@ def check_deltas(source: str, deltas: Deltas, weights: Mapping[str, tuple[int, .
                 f"{source} changes {PREFIX}{name} by {shape}, but in the base {found}; "
                 "use the base that it was trained on"
             )
+
+
+def merge(merged: Sequence[Deltas], reader: Reader, device: torch.device, name: str, weight: Tensor) -> Tensor:
+    for layer, deltas in enumerate(merged):
+        if name in deltas:
+            down, up = deltas[name].read(f"{name} {layer}", reader, device)
+            weight = torch.addmm(weight.to(device).float(), up, down)
+    return weight
 
 
 class LoraLinear(nn.Module):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from dreamserve.checkpoint import Shapes
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.checkpoint.settings import Section
+from dreamserve_wan.section import Section
+from dreamserve_wan.sizes import TEXT_ROWS, TextSizes, VaeSizes
 
-TEXT_ROWS = 512
 IMAGE_TOKENS = 257
 
 
@@ -28,42 +28,12 @@ class TransformerSizes:
 
 
 @dataclass(frozen=True)
-class TextSizes:
-    """UMT5-XXL unless said otherwise."""
-
-    vocab: int = 256384
-    dim: int = 4096
-    attention_dim: int = 4096
-    ffn_dim: int = 10240
-    heads: int = 64
-    layers: int = 24
-    buckets: int = 32
-
-
-@dataclass(frozen=True)
 class ImageSizes:
     """CLIP ViT-H/14 unless said otherwise."""
 
     dim: int = 1280
     ffn_dim: int = 5120
     layers: int = 32  # in the checkpoint; the last one never runs
-
-
-@dataclass(frozen=True)
-class VaeSizes:
-    wan22: bool = False
-    dim: int = 96
-    decoder_dim: int = 96
-    residual_blocks: int = 10  # in the encoder
-
-    @property
-    def channels(self) -> int:
-        return 48 if self.wan22 else 16
-
-    @property
-    def stride(self) -> int:
-        """Pixels per latent, along a side."""
-        return 16 if self.wan22 else 8
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,14 @@ from dreamserve.policy import Adapter, ModelOptions
 from dreamserve_dreamzero.checkpoint.lora import Deltas, check_deltas, split_lora
 from dreamserve_dreamzero.checkpoint.settings import Settings, head_of, read_config
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
-from dreamserve_dreamzero.checkpoint.weights import (
-    ShardsAbsent,
-    Tensors,
-    check_tensors,
-    checkpoint_tensors,
-    is_plain_wan,
-    wan_tensors,
-)
+from dreamserve_dreamzero.checkpoint.weights import PREFIX, checkpoint_tensors, is_plain_wan, wan_tensors
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
 from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers, outline
 from dreamserve_dreamzero.robot.cameras import known_layout, layout_is_a_guess
 from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
-from dreamserve_dreamzero.robot.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
 from dreamserve_dreamzero.window import Window, read_window
+from dreamserve_wan.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
+from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +63,7 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
     for deltas in merged:
         check_deltas(checkpoint.name, deltas, network.shapes)
     if tensors:
-        check_tensors(" on ".join(source.name for source in sources), tensors, network.shapes, network.unused())
+        check_tensors(" on ".join(source.name for source in sources), tensors, network.shapes, network.unused(), PREFIX)
 
     variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings, sizes, embodiment))}
     for name, own in zip(adapters, adapter_embodiments, strict=True):
@@ -188,7 +182,7 @@ def _read_adapter(
     adaptable = {f"{name}.weight" for _, names in linear_layers(network.transformer) for name in names}
     check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
     present = {name: shape for name, shape in expected.items() if name in tensors or is_robot_tensor(name)}
-    check_tensors(checkpoint.name, tensors, present, network.unused())
+    check_tensors(checkpoint.name, tensors, present, network.unused(), PREFIX)
 
     own = read_sizes(settings.head, expected)
     window = read_window(settings, own, embodiment)

@@ -1,72 +1,18 @@
-"""Finds a checkpoint's tensors, by name and shape, without reading them."""
+"""The tensors of a DreamZero checkpoint, or of the Wan that it was trained from."""
 
-import os
-import re
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import StartupError
+from dreamserve_wan.tensors import Shard, Stored, Tensors, pickled_tensors, sharded_tensors
 
 PREFIX = "action_head."
 
 
-class Shard:
-    """A safetensors file or a .pth file, open from its first use until `release`."""
-
-    def __init__(self, checkpoint: Checkpoint, file: str) -> None:
-        self._checkpoint, self._file = checkpoint, file
-        self._opened = ExitStack()
-        self._read: Callable[[str], Tensor] | None = None
-
-    def read(self, name: str) -> Tensor:
-        self._read = self._read or self._open()
-        with ExitStack() as on_error:  # so that the checkpoint words the error
-            on_error.push(self._opened)
-            tensor = self._read(name)
-            on_error.pop_all()
-        return tensor
-
-    def _open(self) -> Callable[[str], Tensor]:
-        if not self._file.endswith(".pth"):
-            return self._opened.enter_context(self._checkpoint.open_shard(self._file)).get_tensor
-        mapped = _pickled(self._checkpoint.path(self._file))
-        return lambda name: mapped[name].detach().clone()  # an upload straight from a mapping is slow on shared memory
-
-    def release(self, evict: bool) -> None:
-        """With `evict`, drop the file from the page cache too."""
-        self._read = None
-        self._opened.close()
-        if evict:
-            with suppress(OSError), self._checkpoint.path(self._file).open("rb") as file:
-                with suppress(OSError):  # some read-only file systems refuse it
-                    os.fdatasync(file)  # a fresh download's pages are dirty, and those would stay
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@dataclass(frozen=True)
-class Stored:
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-    shard: Shard | None = None
-
-
-Tensors = dict[str, Stored]  # in the order in which to read them; names are without PREFIX and PEFT's wrappers
-
-
-class ShardsAbsent(StartupError):
-    """There is an index, and none of the shards that it lists."""
-
-
 def checkpoint_tensors(checkpoint: Checkpoint) -> Tensors:
+    """By their names without PREFIX and PEFT's wrappers."""
     tensors: Tensors = {}
-    for stored_name, stored in _sharded(checkpoint, "model").items():
+    for stored_name, stored in sharded_tensors(checkpoint, "model").items():
         name = (
             stored_name.removeprefix(PREFIX).replace("model.base_model.model.", "model.").replace(".base_layer.", ".")
         )
@@ -95,7 +41,9 @@ def is_plain_wan(checkpoint: Checkpoint) -> bool:
 
 def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
     """A Wan folder's tensors, under the names that they have in DreamZero."""
-    tensors = {f"model.{name}": stored for name, stored in _sharded(checkpoint, "diffusion_pytorch_model").items()}
+    tensors = {
+        f"model.{name}": stored for name, stored in sharded_tensors(checkpoint, "diffusion_pytorch_model").items()
+    }
     if not any(name.startswith("model.img_emb.") for name in tensors):
         raise StartupError(
             f"{checkpoint.name} has no image layers (img_emb), as is the case for Wan2.2. Training made them at random "
@@ -107,57 +55,7 @@ def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
         ("vae.model.", "Wan2.2_VAE.pth" if wan22 else "Wan2.1_VAE.pth"),
     ):
         shard = Shard(checkpoint, file)
-        for name, tensor in _pickled(checkpoint.path(file)).items():
+        for name, tensor in pickled_tensors(checkpoint.path(file)).items():
             if not name.startswith("textual."):  # CLIP's text tower
                 tensors[prefix + name] = Stored(tuple(tensor.shape), partial(shard.read, name), shard)
     return tensors
-
-
-def _pickled(path: Path) -> Mapping[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # unpickling raises almost anything
-        raise StartupError(f"{path} is damaged, or holds more than tensors: {one_line(error)}") from error
-    if not isinstance(tensors, Mapping) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise StartupError(f"{path} does not hold a map of tensors")
-    return tensors
-
-
-def _sharded(checkpoint: Checkpoint, stem: str) -> Tensors:
-    index = f"{stem}.safetensors.index.json"
-    listed: dict[str, str] = {}
-    if checkpoint.find(index):
-        match checkpoint.json(index):
-            case {"weight_map": dict(listed)} if listed:
-                pass
-            case _:
-                raise StartupError(f"{index} of {checkpoint.name} has no weight_map")
-    headers = {file: checkpoint.shapes(file) for file in sorted(set(listed.values())) or [f"{stem}.safetensors"]}
-    tensors: Tensors = {}
-    for file, shapes in headers.items():
-        if shapes is None:
-            error = ShardsAbsent if listed and not any(headers.values()) else StartupError
-            raise error(f"{checkpoint.name} has no {file}")
-        shard = Shard(checkpoint, file)
-        for name, shape in shapes.items():
-            if name in tensors:
-                raise StartupError(f"{checkpoint.name} has {name} in two shards")
-            tensors[name] = Stored(shape, partial(shard.read, name), shard)
-    if missing := [name for name in listed if name not in tensors]:
-        raise StartupError(f"{listed[missing[0]]} of {checkpoint.name} is missing {missing[0]}, which the index lists")
-    return tensors
-
-
-def check_tensors(
-    source: str, tensors: Tensors, expected: Mapping[str, tuple[int, ...]], unused: re.Pattern[str]
-) -> None:
-    """Stop unless every tensor has its place, and every place its tensor."""
-    problems = [f"{PREFIX}{name} is missing" for name in expected if name not in tensors]
-    for name, stored in tensors.items():
-        if name not in expected and not unused.match(name):
-            problems.append(f"{PREFIX}{name} is unexpected")
-        elif stored.shape != expected.get(name, stored.shape):
-            problems.append(f"{PREFIX}{name} has shape {stored.shape}, expected {expected[name]}")
-    if problems:
-        more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise StartupError(f"the tensors of {source} do not fit its config: {'; '.join(problems[:4])}{more}")

@@ -7,12 +7,12 @@ import torch
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter
-from dreamserve_dreamzero.checkpoint.loader import Reader, fill
 from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.spec import Variant
 from dreamserve_dreamzero.checkpoint.weights import PREFIX
-from dreamserve_dreamzero.nn.network import linear_layers, parameter_bytes, robot_slots
+from dreamserve_dreamzero.nn.network import linear_layers, robot_slots
 from dreamserve_dreamzero.nn.transformer import Transformer
+from dreamserve_wan.loader import Reader, fill, parameter_bytes
 
 
 def _adapted_layers(
@@ -51,13 +51,13 @@ class Adapters:
     def load(self, name: str, reader: Reader, base_digests: Mapping[str, str], device: torch.device) -> None:
         variant, index = self._variants[name], list(self._variants).index(name)
         slots = dict(robot_slots(self._robots[name]))
-        fill(slots, variant.tensors, (), reader, device)
+        fill(slots, variant.tensors, reader)
         for layer, weights in self._layers:
             # A fused layer's factors are block-diagonal: each of its parts has its own share of the rank.
             downs, ups = layer.downs[index].chunk(len(weights)), layer.ups[index].chunk(len(weights))
             for part, weight in enumerate(weights):
                 if weight in variant.deltas:
-                    down, up = reader.read_delta(weight, variant.deltas[weight], device)
+                    down, up = variant.deltas[weight].read(weight, reader, device)
                     downs[part][: len(down)] = down
                     ups[part].chunk(len(weights), 1)[part][:, : len(down)] = up
 

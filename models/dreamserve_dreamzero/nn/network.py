@@ -1,18 +1,20 @@
 """The four networks together, and the place in them of each tensor of a checkpoint."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor, nn
 
 from dreamserve_dreamzero.checkpoint.sizes import Sizes
-from dreamserve_dreamzero.nn.encoders import ImageEncoder, TextEncoder
-from dreamserve_dreamzero.nn.fp8 import Fp8Linear, quantize, use_fp8
+from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
+from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.transformer import RobotLayers, Transformer
-from dreamserve_dreamzero.nn.vae import Vae
+from dreamserve_wan.loader import Slot, plain_slot
+from dreamserve_wan.quantization.fp8 import Fp8Linear, quantize, use_fp8
+from dreamserve_wan.text import TextEncoder
+from dreamserve_wan.vae import Vae
 
 
 class Network(nn.Module):
@@ -35,7 +37,8 @@ class Network(nn.Module):
         for part in (self.transformer, self.image, self.vae):
             part.to_empty(device=device)
         self.image.place_constants(device)
-        self.vae.place_constants(device)
+        channels = self.sizes.vae.channels
+        self.vae.place_constants(LATENT_MEAN[channels], LATENT_STD[channels], device)
 
     def slots(self) -> dict[str, "Slot"]:
         """By the checkpoint's names, less their `action_head.`."""
@@ -63,20 +66,6 @@ def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, fp8: bool = False
     return Network(sizes, dtype, fp8)
 
 
-def parameter_bytes(module: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())
-
-
-@dataclass(frozen=True)
-class Slot:
-    shape: tuple[int, ...]  # in the checkpoint
-    fill: Callable[[Tensor], object]
-
-
-def _slot(target: Tensor, shape: tuple[int, ...] | None = None) -> Slot:
-    return Slot(shape or tuple(target.shape), lambda tensor: target.copy_(tensor.reshape(target.shape)))
-
-
 def _fp8_slot(weight: Tensor, scale: Tensor) -> Slot:
     def fill(tensor: Tensor) -> None:
         for target, part in zip((weight, scale), quantize(tensor.to(weight.device)), strict=True):
@@ -92,7 +81,7 @@ def _rename(name: str, rules: dict[str, str]) -> str:
 
 
 def _renamed(prefix: str, module: nn.Module, rules: dict[str, str]) -> Iterator[tuple[str, Slot]]:
-    return ((prefix + _rename(name, rules), _slot(parameter)) for name, parameter in module.named_parameters())
+    return ((prefix + _rename(name, rules), plain_slot(parameter)) for name, parameter in module.named_parameters())
 
 
 _FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "kv_img": ("k_img", "v_img")}
@@ -114,17 +103,20 @@ def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
         layer = transformer.get_submodule(path)
         weights, biases = (layer.get_parameter(kind).chunk(len(names)) for kind in ("weight", "bias"))
         for part, name in enumerate(names):
-            yield f"{name}.bias", _slot(biases[part])
+            yield f"{name}.bias", plain_slot(biases[part])
             if isinstance(layer, Fp8Linear):
                 yield f"{name}.weight", _fp8_slot(weights[part], layer.scale.chunk(len(names))[part])
             elif path == "patch_embedding":  # stored as a convolution
-                yield f"{name}.weight", _slot(weights[0], (len(weights[0]), transformer.sizes.in_channels, 1, 2, 2))
+                yield (
+                    f"{name}.weight",
+                    plain_slot(weights[0], (len(weights[0]), transformer.sizes.in_channels, 1, 2, 2)),
+                )
             else:
-                yield f"{name}.weight", _slot(weights[part])
+                yield f"{name}.weight", plain_slot(weights[part])
     for name, parameter in transformer.named_parameters():
         if name.rpartition(".")[0] not in linears and not name.startswith("robot."):
             shape = (1, *parameter.shape) if name.endswith("modulation") else None
-            yield "model." + _rename(name, _TRANSFORMER_NAMES), _slot(parameter, shape)
+            yield "model." + _rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, shape)
 
 
 _ROBOT_NAMES = {
@@ -149,7 +141,7 @@ def robot_slots(layers: RobotLayers) -> Iterator[tuple[str, Slot]]:
             ("W", layers.get_parameter(f"{path}.weight").T),
             ("b", layers.get_parameter(f"{path}.bias")),
         ):
-            yield f"model.{name}.{kind}", _slot(target, (1, *target.shape))
+            yield f"model.{name}.{kind}", plain_slot(target, (1, *target.shape))
 
 
 _TEXT_NAMES = {
@@ -188,9 +180,9 @@ def _image_slots(clip: nn.Module) -> Iterator[tuple[str, Slot]]:
         if ".q_proj." in name:
             yield stored, split_slot([clip.get_parameter(name.replace(".q_", f".{part}_")) for part in "qkv"])
         elif stored.endswith("_embedding"):
-            yield stored, _slot(parameter, (1,) * (3 - parameter.ndim) + tuple(parameter.shape))
+            yield stored, plain_slot(parameter, (1,) * (3 - parameter.ndim) + tuple(parameter.shape))
         elif not re.search(r"\.[kv]_proj\.", name):
-            yield stored, _slot(parameter)
+            yield stored, plain_slot(parameter)
 
 
 def _vae_names(wan22: bool) -> dict[str, str]:

@@ -1,24 +1,12 @@
 """Rotary angles and timestep sinusoids: computed once, in float64, and kept on the device."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from dreamserve_dreamzero.checkpoint.sizes import TransformerSizes
 from dreamserve_dreamzero.sampling.solver import TIMESTEPS
 from dreamserve_dreamzero.window import Window
-
-
-class Rotary(NamedTuple):
-    cos: Tensor  # (T, 1, head width) float32, each angle twice
-    sin: Tensor  # the same, negated for the first of each pair
-
-
-def _angles(positions: Tensor, width: int) -> Tensor:
-    """(n,) -> (n, width / 2)."""
-    frequencies = 10000 ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
-    return torch.outer(positions.double(), frequencies)
+from dreamserve_wan.layers import Rotary, angles, rotary_table
 
 
 class Positions:
@@ -31,17 +19,10 @@ class Positions:
         extents = (window.max_context + window.chunk_frames, window.latent_size[0] // 2, window.latent_size[1] // 2)
         frame, row, column = torch.cartesian_prod(*map(torch.arange, extents)).T
 
-        def table(*angles: Tensor) -> Tensor:
-            """(2, n, 1, head width): cosines, then signed sines."""
-            joined = torch.cat(angles, -1)
-            cos, sin = joined.cos(), joined.sin()
-            pairs = torch.stack([torch.stack([cos, cos], -1), torch.stack([-sin, sin], -1)])
-            return pairs.flatten(2)[:, :, None].float().to(device)
+        self._video = rotary_table(angles(frame, head - 2 * side), angles(row, side), angles(column, side)).to(device)
+        self._line = rotary_table(angles(torch.arange(window.calls * horizon), head)).to(device)
 
-        self._video = table(_angles(frame, head - 2 * side), _angles(row, side), _angles(column, side))
-        self._line = table(_angles(torch.arange(window.calls * horizon), head))
-
-        time, action_time = (_angles(torch.tensor(TIMESTEPS), width) for width in (sizes.freq_dim, sizes.dim))
+        time, action_time = (angles(torch.tensor(TIMESTEPS), width) for width in (sizes.freq_dim, sizes.dim))
         self.time_sinusoids = torch.cat([time.cos(), time.sin()], -1).to(dtype).to(device)
         self.action_sinusoids = torch.cat([action_time.sin(), action_time.cos()], -1).to(dtype).to(device)
 

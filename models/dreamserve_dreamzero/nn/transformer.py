@@ -7,12 +7,12 @@ Tokens are video (by frame, row and column), then actions, then the state.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, TransformerSizes
 from dreamserve_dreamzero.nn.history import History
-from dreamserve_dreamzero.nn.positions import Rotary
+from dreamserve_wan.attention import attend
+from dreamserve_wan.layers import Rotary, mlp, modulate, rotate
 
 
 class Context(NamedTuple):
@@ -25,23 +25,6 @@ class Context(NamedTuple):
 
     def of(self, branches: slice) -> "Context":
         return self._replace(text_keys=self.text_keys[branches], text_values=self.text_values[branches])
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
-    """(B, T, D) over (B, S, D), without a mask."""
-    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-
-
-def rotate(x: Tensor, rotary: Rotary) -> Tensor:
-    """Turn each head's adjacent pairs, in float32."""
-    heads = x.unflatten(-1, (-1, rotary.cos.shape[-1]))
-    swapped = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-    return torch.addcmul(heads * rotary.cos, swapped, rotary.sin).flatten(-2).to(x.dtype)
-
-
-def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], 1 + scale, shift, eps)
 
 
 class SelfAttention(nn.Module):
@@ -117,10 +100,6 @@ class RobotLayers(nn.Module):
         embedded = self.action_embedding(actions)
         encoded = self.action_encoder(torch.cat([embedded, sinusoid.expand_as(embedded)], -1))
         return torch.cat([encoded, self.state_encoder(state)])
-
-
-def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
 
 
 class Transformer(nn.Module):

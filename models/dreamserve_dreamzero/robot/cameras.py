@@ -4,11 +4,12 @@ import logging
 
 from dreamserve.errors import StartupError
 from dreamserve.robot import Camera
-from dreamserve_dreamzero.checkpoint.settings import Section, Settings
-from dreamserve_dreamzero.checkpoint.sizes import VaeSizes
+from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
 from dreamserve_dreamzero.robot.canvas import Layout
 from dreamserve_dreamzero.robot.transforms import Transforms
+from dreamserve_wan.section import Section
+from dreamserve_wan.sizes import VaeSizes
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from dreamserve.errors import StartupError
 from dreamserve.robot import ActionField, Observation, Robot, StateField
-from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Section, Settings
-from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
+from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Settings
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
 from dreamserve_dreamzero.robot.cameras import read_cameras
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout, frame_offsets
 from dreamserve_dreamzero.robot.droid import with_droid_keys
 from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
 from dreamserve_dreamzero.robot.transforms import Transforms
+from dreamserve_wan.section import Section
+from dreamserve_wan.sizes import TEXT_ROWS
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """The transforms that conf.yaml lists for one robot."""
 
-from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Section
+from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF
+from dreamserve_wan.section import Section
 
 _READ = {"VideoCrop", "VideoResize", "StateActionTransform", "ConcatTransform", "DreamTransform"}
 _NO_EFFECT_AT_INFERENCE = {

@@ -5,14 +5,15 @@ run of equal frames, every layer's output does too, starting a little later. Her
 the frames after it, and grows by only as much as the next layer needs.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
-from dreamserve_dreamzero.checkpoint.sizes import VaeSizes
-from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
+from dreamserve_wan.sizes import VaeSizes
 
 
 class Vae(nn.Module):
@@ -30,9 +31,8 @@ class Vae(nn.Module):
             if isinstance(module, nn.Conv3d):
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
 
-    def place_constants(self, device: torch.device) -> None:
-        statistics = [LATENT_MEAN[self.sizes.channels], LATENT_STD[self.sizes.channels]]
-        self._mean, self._std = torch.tensor(statistics).view(2, -1, 1, 1, 1).to(device)
+    def place_constants(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
+        self._mean, self._std = torch.tensor([mean, std]).view(2, -1, 1, 1, 1).to(device)
 
     def encode(self, clip: Tensor, length: int) -> Tensor:
         """(3, T, H, W) in [-1, 1], its last frame repeated up to `length` = 4n + 1 -> (C, n + 1, h, w)."""

@@ -1,4 +1,4 @@
-"""Chooses the attention kernel. GPUs differ in which is the fastest, and the kernels differ in how they round."""
+"""Attention, and the choice of its kernel. GPUs differ in which is the fastest, and kernels in how they round."""
 
 import statistics
 import warnings
@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dreamserve.choices import choose_once
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
-from dreamserve_dreamzero.checkpoint.sizes import TransformerSizes
-from dreamserve_dreamzero.nn.transformer import attend
-from dreamserve_dreamzero.window import Window
 
 KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -24,23 +23,30 @@ KERNELS = {
 _MARGIN = 0.9  # a later kernel must win clearly, so that machines of one kind agree
 
 
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+    """(B, T, D) over (B, S, D), without a mask."""
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
 def preferring(kernel: str) -> AbstractContextManager[object]:
     """The two general kernels remain for shapes that this one does not take, such as the VAE's one wide head."""
     return sdpa_kernel([KERNELS[kernel], KERNELS["efficient"], KERNELS["math"]], set_priority=True)
 
 
-def choose_kernel(asked: str | None, sizes: TransformerSizes, window: Window, placement: Placement) -> str:
+def choose_kernel(asked: str | None, heads: int, width: int, shape: tuple[int, int], placement: Placement) -> str:
+    """`shape` is the number of queries and of keys in the pass that matters most."""
     device, dtype = placement.device, placement.dtype
     if device.type == "meta":
         return asked or "flash"
 
     def seconds(kernel: str, queries: int, keys: int) -> float:
-        q, k = (torch.randn(2, tokens, sizes.dim, device=device, dtype=dtype) for tokens in (queries, keys))
+        q, k = (torch.randn(2, tokens, width, device=device, dtype=dtype) for tokens in (queries, keys))
         runs = []
         with sdpa_kernel(KERNELS[kernel]), warnings.catch_warnings(action="ignore"):
             for _ in range(9):
                 start = perf_counter()
-                attend(q, k, k, sizes.heads)[0, 0, 0].item()
+                attend(q, k, k, heads)[0, 0, 0].item()
                 runs.append(perf_counter() - start)
         return statistics.median(runs)
 
@@ -60,17 +66,10 @@ def choose_kernel(asked: str | None, sizes: TransformerSizes, window: Window, pl
     if len(candidates) == 1:
         return candidates[0]
 
-    # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
-    shape = [
-        frames * window.frame_tokens + 25 for frames in (window.chunk_frames, window.chunk_frames + window.max_context)
-    ]
-
     def fastest() -> str:
         times = {kernel: seconds(kernel, *shape) for kernel in candidates}
         return next(kernel for kernel in candidates if _MARGIN * times[kernel] <= min(times.values()))
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    question = (
-        f"attention on {name} in {dtype}, {sizes.heads} heads, width {sizes.dim}, {shape[0]} by {shape[1]} tokens"
-    )
+    question = f"attention on {name} in {dtype}, {heads} heads, width {width}, {shape[0]} by {shape[1]} tokens"
     return choose_once(question, candidates, fastest)

@@ -4,18 +4,31 @@ import hashlib
 import math
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from dreamserve_dreamzero.checkpoint.lora import Delta, Deltas
-from dreamserve_dreamzero.checkpoint.weights import Shard, Stored, Tensors
-from dreamserve_dreamzero.nn.network import Slot
+from dreamserve_wan.tensors import Shard, Stored, Tensors
 
 _BACKLOG_BYTES = 1 << 30  # read and not yet hashed: with one tensor more, this bounds the host's memory
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+@dataclass(frozen=True)
+class Slot:
+    shape: tuple[int, ...]  # in the checkpoint
+    fill: Callable[[Tensor], object]
+
+
+def plain_slot(target: Tensor, shape: tuple[int, ...] | None = None) -> Slot:
+    return Slot(shape or tuple(target.shape), lambda tensor: target.copy_(tensor.reshape(target.shape)))
 
 
 class _Progress(tqdm):
@@ -51,11 +64,6 @@ class Reader:
         self._backlog.append((self._digests[name], tensor.nbytes))
         return tensor
 
-    def read_delta(self, name: str, delta: Delta, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Down, and up times the scale, in float32."""
-        down, up = (self.read(f"{name} {side} {delta.scale}", s) for side, s in (("A", delta.down), ("B", delta.up)))
-        return down.to(device).float(), up.to(device).float() * delta.scale
-
     def digests(self) -> dict[str, str]:
         """Of all that has been read. This ends the reading."""
         self._turn_to(None)
@@ -68,7 +76,10 @@ class Reader:
 
 
 def fill(
-    slots: Mapping[str, Slot], tensors: Tensors, merged: Sequence[Deltas], reader: Reader, device: torch.device
+    slots: Mapping[str, Slot],
+    tensors: Tensors,
+    reader: Reader,
+    change: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
 ) -> None:
     wanted = {name: stored for name, stored in tensors.items() if name in slots}
     total = sum(math.prod(stored.shape) for stored in wanted.values())
@@ -77,9 +88,5 @@ def fill(
     ) as bar:
         for name, stored in wanted.items():
             tensor = reader.read(name, stored)
-            for layer, deltas in enumerate(merged):
-                if name in deltas:
-                    down, up = reader.read_delta(f"{name} {layer}", deltas[name], device)
-                    tensor = torch.addmm(tensor.to(device).float(), up, down)
-            slots[name].fill(tensor)
+            slots[name].fill(change(name, tensor))
             bar.update(tensor.numel())

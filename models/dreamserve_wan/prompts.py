@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import Refusal, StartupError, one_line
-from dreamserve_dreamzero.checkpoint.sizes import TEXT_ROWS
+from dreamserve_wan.sizes import TEXT_ROWS
 
 log = logging.getLogger(__name__)
 

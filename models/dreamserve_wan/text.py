@@ -1,4 +1,4 @@
-"""The text and image encoders: transformers' UMT5 and CLIP, in the shape that Wan uses them."""
+"""The text encoder: transformers' UMT5, in the shape that Wan uses it."""
 
 from collections import OrderedDict
 
@@ -7,15 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
+from transformers import UMT5Config, UMT5EncoderModel
 
-from dreamserve_dreamzero.checkpoint.sizes import IMAGE_TOKENS, TEXT_ROWS, ImageSizes, TextSizes
+from dreamserve_wan.sizes import TEXT_ROWS, TextSizes
 
 CACHED_PROMPTS = 64
 # Not cuDNN, which builds a plan for each length that it has not met, and so would stall the robot on a new prompt.
 _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 class TextEncoder(nn.Module):
@@ -50,28 +48,3 @@ class TextEncoder(nn.Module):
             self._cache[key] = self(tokens)
         self._cache.move_to_end(key)
         return self._cache[key]
-
-
-class ImageEncoder(nn.Module):
-    def __init__(self, sizes: ImageSizes) -> None:
-        super().__init__()
-        config = CLIPVisionConfig(
-            hidden_size=sizes.dim,
-            intermediate_size=sizes.ffn_dim,
-            num_hidden_layers=sizes.layers - 1,
-            num_attention_heads=sizes.dim // 80,
-            patch_size=14,
-            hidden_act="gelu",
-        )
-        self.clip = CLIPVisionModel(config)
-        self.clip.post_layernorm = nn.Identity()
-
-    def place_constants(self, device: torch.device) -> None:
-        self.clip.embeddings.position_ids = torch.arange(IMAGE_TOKENS, device=device)[None]
-        self._mean, self._std = torch.tensor([_CLIP_MEAN, _CLIP_STD]).view(2, 3, 1, 1).to(device)
-
-    def forward(self, picture: Tensor) -> Tensor:
-        """(3, H, W) in [-1, 1] -> (257, width)."""
-        resized = F.interpolate(picture[None].float(), (224, 224), mode="bicubic")
-        pixels = (resized * 0.5 + 0.5 - self._mean) / self._std
-        return self.clip(pixel_values=pixels.to(picture.dtype)).last_hidden_state[0]

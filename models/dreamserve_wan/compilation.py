@@ -4,16 +4,16 @@ Their shapes depend on the kind of pass alone, never on the prompt or the place 
 all. Every layer shares the same compiled code.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch._dynamo.exc import TorchDynamoException
 
 from dreamserve.errors import CompileError, one_line
-from dreamserve_dreamzero.nn.transformer import Transformer, TransformerLayer
 
 _HALVES = ("before_attention", "after_attention")
 
@@ -27,14 +27,14 @@ INDUCTOR_OPTIONS: dict[str, str | int | bool | Callable[..., Any]] = {
 
 
 class Compiler:
-    def __init__(self, transformer: Transformer, backend: str = "inductor", attention: str = "flash") -> None:
-        self._blocks = transformer.layers
+    def __init__(self, layers: Sequence[nn.Module], backend: str = "inductor", attention: str = "flash") -> None:
+        self._blocks = layers
         # The attention kernel is fixed in the compiled code, and torch's caches would not notice that it had changed.
         kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
         options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
         self._halves = {
             name: torch.compile(
-                getattr(TransformerLayer, name), fullgraph=True, dynamic=False, backend=backend, options=options
+                getattr(type(layers[0]), name), fullgraph=True, dynamic=False, backend=backend, options=options
             )
             for name in _HALVES
         }

@@ -1,0 +1,1 @@
+"""What the families that are built on Wan share."""
