@@ -18,7 +18,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "__init__"},
     {"commands"},
-    {"bench", "local"},
+    {"bench", "local", "evaluation"},
     {"server", "launch"},
     {"fleet"},
     {"engine"},
