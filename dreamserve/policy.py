@@ -50,6 +50,12 @@ class Placement:
     rank: int = 0
     ranks: int = 1  # above 1, torch.distributed is initialised, and every rank runs every step
     shared_memory: bool = False  # the device's memory is the host's, so files should not stay in the page cache
+    nvfp4: bool = False
+
+    @property
+    def precision(self) -> str:
+        """As --dtype names it."""
+        return "nvfp4" if self.nvfp4 else "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,10 @@ class Footprint:
     resting_blocks: int  # the most that a session keeps between steps
     offloadable: str = ""  # the part that could stay on the host, in words
     offloadable_bytes: int = 0
+    # Before each step, its blocks are moved to the front of the pool, so that they are one tensor at a fixed address.
+    # Such a step must hold at least one block more than it reuses.
+    contiguous: bool = False
+    scratch_blocks: int = 0  # free blocks that a contiguous step would like after its own: see Lease.scratch_blocks
 
 
 @dataclass(frozen=True)
@@ -91,9 +101,11 @@ class Lease:
     blocks: Sequence[int]
     filled: bool  # False: the reused blocks hold garbage, and the step must rebuild them from the journal
     stage: Callable[[str], AbstractContextManager[None]]  # times a part of the step; name a rebuild "rebuild"
-    # Call it between passes, for as long as no reused block has been overwritten. It raises if a step of high priority
-    # is waiting, and this one then runs again later.
+    # Call it between passes. It raises if a step of high priority is waiting, and this one then runs again later, so by
+    # the time that the exception leaves the step, the reused blocks must hold what they held before.
     yield_point: Callable[[], None] = field(default=lambda: None)
+    # How many blocks after `blocks` the step may overwrite: the footprint's number if so many are free, or else none.
+    scratch_blocks: int = 0
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from dreamserve.policy import Arrays, BlockNeed, Policy, Request
 
 log = logging.getLogger(__name__)
 
+Moves = Sequence[tuple[int, int]]  # copies from one block to another, to be made in order
+
 
 def block_need(policy: Policy, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
     """`Policy.blocks`, with a family's mistake as the failure of one step."""
@@ -71,6 +73,38 @@ class BlockPool:
             self._holdings[episode] = holding
             self._holdings.move_to_end(episode)
             return list(holding.blocks), filled
+
+    def move_to_front(self, episode: str, filled: int, scratch: int) -> tuple[Moves, int]:
+        """Make a lease blocks 0, 1, 2..., of which the first `filled` hold history. Nothing is evicted.
+
+        Returns the copies that this takes, and `scratch` if so many blocks after the lease are now free, or else 0.
+        """
+        with self._lock:
+            own = self._holdings[episode]
+            total, scratch = len(own.blocks), scratch if scratch <= len(self._free) else 0
+            vacant = {*self._free, *own.blocks[filled:]}
+            if not vacant:
+                raise StepError("a step with contiguous blocks must hold more than it reuses")
+            holders = {block: holding.blocks for holding in self._holdings.values() for block in holding.blocks}
+            moves = []
+
+            def move(source: int, target: int) -> None:
+                blocks = holders[target] = holders[source]
+                blocks[blocks.index(source)] = target
+                vacant.symmetric_difference_update((source, target))
+                moves.append((source, target))
+
+            del own.blocks[filled:]
+            for place in range(total + scratch):
+                if place < filled and own.blocks[place] == place:
+                    continue
+                if place not in vacant:
+                    move(place, max(vacant))  # if that is in the way too, it moves again when its turn comes
+                if place < filled:
+                    move(own.blocks[place], place)
+            own.blocks += range(filled, total)
+            self._free = sorted(vacant.difference(own.blocks), reverse=True)
+            return moves, scratch
 
     def settle(self, episode: str, tag: str, keep: int) -> None:
         """End a lease, once the device has finished: keep the first blocks under the new journal's tag."""

@@ -81,7 +81,10 @@ def dry_window(policy: Policy, placement: Placement, run: Callable[[Model, KVCac
     placement = replace(placement, device=torch.device("meta"), compile=False, ranks=1)
     footprint = policy.footprint(placement)
     with torch.inference_mode():
-        model, kv_cache = policy.load(placement), KVCache(footprint, placement, footprint.window_blocks)
+        model, kv_cache = (
+            policy.load(placement),
+            KVCache(footprint, placement, footprint.window_blocks + footprint.scratch_blocks),
+        )
         return len(walk_window(policy, None, 1, lambda step: run(model, kv_cache, step)))
 
 

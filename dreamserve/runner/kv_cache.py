@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from dreamserve.policy import Footprint, Lease, Placement
+from dreamserve.runner.blocks import Moves
 
 
 def block_bytes(footprint: Footprint, placement: Placement) -> int:
@@ -22,6 +23,9 @@ class KVCache:
             [torch.zeros(shape, dtype=placement.dtype, device=placement.device) for _ in range(footprint.layers)]
             for _ in range(2)
         )
+        self._scratch_blocks = footprint.scratch_blocks
+        # Per block, its part of each tensor.
+        self._parts = list(zip(*self.keys, *self.values, strict=True)) if footprint.contiguous else []
 
     def lease(
         self,
@@ -29,8 +33,17 @@ class KVCache:
         filled: bool,
         stage: Callable[[str], AbstractContextManager[None]],
         yield_point: Callable[[], None] = lambda: None,
+        scratch_blocks: int | None = None,
     ) -> Lease:
-        return Lease(self.keys, self.values, blocks, filled, stage, yield_point)
+        """Without `scratch_blocks`, the rest of the pool is taken to be free."""
+        if scratch_blocks is None:
+            scratch_blocks = self._scratch_blocks if len(blocks) + self._scratch_blocks <= len(self.keys[0]) else 0
+        return Lease(self.keys, self.values, blocks, filled, stage, yield_point, scratch_blocks)
+
+    @torch.inference_mode()
+    def move(self, moves: Moves) -> None:
+        for source, target in moves:
+            torch._foreach_copy_(self._parts[target], self._parts[source])
 
     def fill(self, blocks: range, value: float) -> None:
         for tensor in (*self.keys, *self.values):

@@ -26,7 +26,7 @@ class Plan:
 
     @property
     def precision(self) -> str:
-        return "fp8" if self.placement.fp8 else str(self.placement.dtype).removeprefix("torch.")
+        return self.placement.precision
 
     @property
     def block_bytes(self) -> int:
@@ -62,7 +62,7 @@ class Plan:
         if self.requested_blocks is not None:
             return self.requested_blocks
         window = self.footprint.window_blocks
-        usable = window + (self.max_sessions - 1) * self.footprint.resting_blocks
+        usable = window + self.footprint.scratch_blocks + (self.max_sessions - 1) * self.footprint.resting_blocks
         modest = {
             "gpu": usable,
             "shared": _SHARED_MEMORY_WINDOWS * window,

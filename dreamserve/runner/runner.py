@@ -79,10 +79,16 @@ class Runner:
             raise StepError("the session's journal was written by other weights")
         blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting, urgent)
         try:
-            result = self.execute(journal, request, blocks, filled, yield_point)
+            scratch_blocks = 0
+            if self.plan.footprint.contiguous:
+                scratch_blocks = self._move_to_front(journal.episode, need.reused if filled else 0)
+                blocks = list(range(need.total))
+            result = self.execute(journal, request, blocks, filled, yield_point, scratch_blocks)
         except Interrupted:
             self.probe()
             self.pool.settle(journal.episode, journal.tag, keep=need.reused if filled else 0)
+            raise
+        except DeviceLost:
             raise
         except StepError as error:
             failure = str(error)
@@ -99,6 +105,16 @@ class Runner:
         self.pool.settle(journal.episode, journal.tag, keep=0)
         raise StepError(failure)
 
+    def _move_to_front(self, episode: str, filled: int) -> int:
+        moves, scratch_blocks = self.pool.move_to_front(episode, filled, self.plan.footprint.scratch_blocks)
+        try:
+            if self.second_rank:
+                self.second_rank.move(moves)
+            self.kv_cache.move(moves)
+        except Exception as error:  # other sessions' blocks are no longer where the pool says
+            raise DeviceLost(f"the device is lost: {one_line(error)}") from None
+        return scratch_blocks
+
     def execute(
         self,
         journal: Journal,
@@ -106,15 +122,16 @@ class Runner:
         blocks: Sequence[int],
         filled: bool,
         yield_point: Callable[[], None] = lambda: None,
+        scratch_blocks: int | None = None,
     ) -> StepResult:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
         if self.second_rank:
-            self.second_rank.step(journal.arrays, request, blocks, filled)
+            self.second_rank.step(journal.arrays, request, blocks, filled, scratch_blocks)
         stopwatch = Stopwatch(self.plan.placement.device)
         try:
             with torch.inference_mode():
-                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point)
+                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point, scratch_blocks)
                 outcome = self.model.step(journal.arrays, request, lease)
         except CompileError:
             self._compiled = False

@@ -21,6 +21,7 @@ from dreamserve.errors import CompileError, StartupError, one_line
 from dreamserve.families import open_model
 from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, Arrays, Request
+from dreamserve.runner.blocks import Moves
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.machine import inspect_machine, use_device
 from dreamserve.runner.plan import Plan
@@ -33,6 +34,7 @@ class SecondRank:
         """Starts the process and forms the process group. `memory_bytes` is what its device has left after that."""
         self._config, self._commits = config, commits
         self._stopped = False
+        self._moves: Moves = ()
         self._folder = tempfile.mkdtemp(prefix="dreamserve-")
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -51,8 +53,13 @@ class SecondRank:
         """Waits until it has loaded."""
         return self._receive()
 
-    def step(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool) -> None:
-        self._pipe.send((arrays, request, blocks, filled))
+    def move(self, moves: Moves) -> None:
+        """They are sent with the next step, which follows at once."""
+        self._moves = moves
+
+    def step(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool, scratch: int | None) -> None:
+        moves, self._moves = self._moves, ()
+        self._pipe.send((moves, arrays, request, blocks, filled, scratch))
 
     def problem(self) -> str | None:
         """Safe to ask while the runner's thread is stuck in a collective."""
@@ -125,9 +132,12 @@ def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> 
             return
         pipe.send(dict(model.identities))
         while True:
-            arrays, request, blocks, filled = pipe.recv()
+            moves, arrays, request, blocks, filled, scratch = pipe.recv()
+            kv_cache.move(moves)
             try:
-                model.step(arrays, request, kv_cache.lease(blocks, filled, lambda _: nullcontext()))
+                model.step(
+                    arrays, request, kv_cache.lease(blocks, filled, lambda _: nullcontext(), scratch_blocks=scratch)
+                )
             except CompileError:
                 time.sleep(120)  # the runner is likely to fail alike, and then replaces this process with an eager one
                 raise

@@ -46,7 +46,8 @@ def _self_test(runner: Runner, durable: bool) -> WarmupTimings:
 
 def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: bool) -> WarmupTimings:
     policy, placement, window = runner.policy, runner.plan.placement, runner.plan.footprint.window_blocks
-    blocks = range(runner.pool.total - window, runner.pool.total)  # the highest ids, where an overflow would show
+    first = 0 if runner.plan.footprint.contiguous else runner.pool.total - window  # high, where an overflow would show
+    blocks = range(first, first + window)
     kept: list[StepResult] = []
 
     def run(step: SampleStep, filled: bool = True, **changes: Any) -> StepResult:
@@ -56,7 +57,10 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
             with torch.inference_mode():  # so that a rebuild which reads what it has not written cannot pass
                 runner.kv_cache.fill(blocks, float("nan"))
         request = replace(step.request, **changes)
-        return runner.execute(Journal("", step.journal), request, blocks[: step.need.total], filled)
+        scratch = None if filled else 0  # so the two that are compared also differ in whether they have scratch blocks
+        return runner.execute(
+            Journal("", step.journal), request, blocks[: step.need.total], filled, scratch_blocks=scratch
+        )
 
     def advance(step: SampleStep) -> Arrays:
         kept.append(run(step))

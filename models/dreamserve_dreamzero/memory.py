@@ -18,7 +18,7 @@ def working_bytes(sizes: Sizes, window: Window, horizon: int, itemsize: int) -> 
     # Four frames at a time, partly in float32, beside two remembered frames for each convolution.
     decode = (95 if vae.wan22 else 60) * pixels * vae.decoder_dim
     tokens = 2 * (window.chunk_frames * window.frame_tokens + horizon + 1)
-    history = 2 * 2 * (window.max_context * window.frame_tokens) * transformer.dim
+    history = 2 * 2 * (window.max_context * window.frame_tokens) * transformer.dim  # copied, in a full pool
     context = transformer.layers * 2 * (2 * TEXT_ROWS + IMAGE_TOKENS) * transformer.dim
     denoise = context + history + tokens * (12 * transformer.dim + 8 * transformer.ffn_dim)
     prompt = TEXT_ROWS * (6 * text.heads * TEXT_ROWS + 8 * text.ffn_dim)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -71,6 +72,9 @@ class DreamZeroPolicy(Policy):
             resting_blocks=branches * max(window.max_context - window.chunk_frames, 0),
             offloadable="the text encoder",
             offloadable_bytes=parameter_bytes(network.text),
+            contiguous=True,
+            # For a denoising pass's own keys and values: a chunk of video, its actions and the state.
+            scratch_blocks=branches * window.chunk_frames + math.ceil(branches * (horizon + 1) / window.frame_tokens),
         )
 
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:

@@ -15,6 +15,7 @@ from dreamserve_dreamzero import model as model_module
 from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD, NEGATIVE_PROMPT
 from dreamserve_dreamzero.robot.canvas import Layout
 from dreamserve_dreamzero.sampling.solver import SIGMAS, TIMESTEPS, Solver
+from dreamserve_wan.history import by_branch
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.sizes import VaeSizes
 from dreamserve_wan.vae import Vae
@@ -67,10 +68,10 @@ def stages():
                 "observed_latents": kept["latents"][:, -2:],
                 "predicted_video": result.frames,
             }
-            positive = runner.pool.state().held[journal.episode][::2]
+            tokens = result.context_frames * runner.plan.footprint.block_tokens
             for layer in (0, 2):
-                found[f"layer{layer}_keys"] = runner.kv_cache.keys[layer][positive].view(-1, 2, 32)
-                found[f"layer{layer}_values"] = runner.kv_cache.values[layer][positive].view(-1, 2, 32)
+                for name, pool in (("keys", runner.kv_cache.keys), ("values", runner.kv_cache.values)):
+                    found[f"layer{layer}_{name}"] = by_branch(pool[layer], 2, tokens)[0].reshape(-1, 2, 32).clone()
             ours |= {f"call{call}.{name}": torch.as_tensor(value) for name, value in found.items()}
     return ours | {"sigmas": torch.tensor(SIGMAS), "timesteps": torch.tensor(TIMESTEPS[:-1])}
 

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dreamserve.errors import StepError
 from dreamserve.policy import BlockNeed
@@ -57,3 +59,42 @@ def test_the_blocks_of_a_session_with_high_priority_go_last():
     assert list(pool.state().held) == ["arm", "c"]
     step(pool, "d", 6)
     assert list(pool.state().held) == ["d"]
+
+
+@given(st.integers(7, 20), st.integers(0, 4), st.lists(st.tuples(st.sampled_from("abcde"), st.booleans()), max_size=30))
+def test_moving_to_the_front_loses_no_block_of_anyone(size, scratch, turns):
+    pool, contents = BlockPool(size), [None] * size
+    for episode, ends in turns:
+        reused = len(pool.state().held.get(episode, ()))
+        pool.lease(episode, "t", BlockNeed(reused + 2, reused, 0))
+        before = pool.state()
+        moves, granted = pool.move_to_front(episode, reused, scratch)
+        for source, target in moves:
+            contents[target] = contents[source]
+        contents[reused : reused + 2 + granted] = [(episode, reused), (episode, reused + 1), *[None] * granted]
+
+        after = pool.state()
+        assert after.held[episode] == list(range(reused + 2)) and granted == (scratch if before.free >= scratch else 0)
+        assert (after.free, after.evictions, list(after.held)) == (before.free, before.evictions, list(before.held))
+        for holder, blocks in after.held.items():
+            assert [contents[block] for block in blocks] == [(holder, index) for index in range(len(blocks))]
+        pool.settle(episode, "t", 0 if ends or reused == 4 else reused + 2)
+
+
+def test_a_robot_alone_moves_nothing_and_robots_that_take_turns_move_each_block_about_once():
+    def moves(pool, episode, reused):
+        pool.lease(episode, "t", BlockNeed(max(reused + 4, 2) if reused else 2, reused, 0))
+        moved, _ = pool.move_to_front(episode, reused, 5)
+        pool.settle(episode, "t", {0: 2, 2: 6, 6: 10, 10: 0}[reused])
+        return len(moved)
+
+    alone, shared = BlockPool(48), BlockPool(48)
+    assert [moves(alone, "a", reused) for reused in (0, 2, 6, 10)] == [0] * 4
+    assert max(moves(shared, episode, reused) for reused in (0, 2, 6, 10) for episode in "abcd") <= 21
+
+
+def test_a_contiguous_step_in_a_full_pool_needs_a_block_to_move_through():
+    pool = BlockPool(2)
+    pool.lease("a", "t", BlockNeed(2, 0, 2))
+    with pytest.raises(StepError, match="must hold more than it reuses"):
+        pool.move_to_front("a", 2, 0)

@@ -52,7 +52,7 @@ def test_plan_prints_what_serve_uses(droid, capsys):
     assert print_plan(make_config(DROID), None, as_json=True) == 0
     figures, pool = json.loads(capsys.readouterr().out), droid.status()["pool"]
     assert (figures["block_bytes"], figures["pool_blocks"]) == (pool["block_bytes"], pool["blocks_total"])
-    assert figures["pool_blocks"] == 14 + 255 * 10  # all that its sessions can use
+    assert figures["pool_blocks"] == 14 + 7 + 255 * 10  # all that its sessions can use, with a step's scratch
     assert figures["tflop_per_call"] > 0 and figures["assumptions"] == []
 
 

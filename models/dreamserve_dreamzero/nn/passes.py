@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dreamserve.policy import Lease
-from dreamserve_dreamzero.nn.history import History
 from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.nn.transformer import Context, Transformer
 from dreamserve_dreamzero.sampling.guidance import Guidance
+from dreamserve_wan.history import History
 
 
 class Passes:
@@ -38,7 +38,7 @@ class Passes:
         _, clean = self._times[-1]
         for rows in self._guidance.batches:
             self._lease.yield_point()
-            self._transformer.commit(tokens, clean, rotary, *self._branches(rows, start))
+            self._transformer.forward(tokens, clean, rotary, *self._branches(rows, start), commit=True)
 
     def predictor(self, start: int, state: Tensor) -> Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]:
         """The flows of a chunk that follows `start` committed frames, as the sampler asks for them."""
@@ -64,6 +64,5 @@ class Passes:
         return self._transformer.embed_video(latents)
 
     def _branches(self, rows: slice, committed: int) -> tuple[list[Context], History]:
-        held = len(self._guidance.held)
-        blocks = [self._lease.blocks[row::held] for row in range(held)]  # a lease lists them frame by frame
-        return [context.of(rows) for context in self._context], History(self._lease, blocks[rows], committed)
+        history = History(self._lease, len(self._guidance.held), rows, committed * self._lease.keys[0].shape[1])
+        return [context.of(rows) for context in self._context], history

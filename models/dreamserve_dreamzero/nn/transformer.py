@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, TransformerSizes
-from dreamserve_dreamzero.nn.history import History
 from dreamserve_wan.attention import attend
+from dreamserve_wan.history import History
 from dreamserve_wan.layers import Rotary, mlp, modulate, rotate
 
 
@@ -73,10 +73,13 @@ class TransformerLayer(nn.Module):
         self.cross_attn = CrossAttention(sizes.dim, sizes.heads, sizes.eps)
         self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, nn.GELU("tanh"))
 
-    def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
+        """Returns the queries, and fills `keys` and `values`: the pass's own rows, and not the pool around them."""
         shift, scale = self.modulation[:2] + time[:2]
-        queries, keys, values = self.self_attn.qkv(modulate(x, shift, scale, self.eps)).chunk(3, -1)
-        return rotate(self.self_attn.norm_q(queries), rotary), rotate(self.self_attn.norm_k(keys), rotary), values
+        q, k, v = self.self_attn.qkv(modulate(x, shift, scale, self.eps)).chunk(3, -1)
+        keys.copy_(rotate(self.self_attn.norm_k(k), rotary))
+        values.copy_(v)
+        return rotate(self.self_attn.norm_q(q), rotary)
 
     def after_attention(self, x: Tensor, attended: Tensor, time: Tensor, context: Context) -> Tensor:
         attention_gate, shift, scale, ffn_gate = self.modulation[2:] + time[2:]
@@ -135,23 +138,23 @@ class Transformer(nn.Module):
         patches = latents.unflatten(2, (-1, 2)).unflatten(4, (-1, 2)).permute(1, 2, 4, 0, 3, 5)
         return self.patch_embedding(patches.reshape(-1, 4 * len(latents)))
 
-    def commit(self, tokens: Tensor, time: Tensor, rotary: Rotary, context: list[Context], history: History) -> None:
-        """Append clean frames to the history."""
-        x = tokens.repeat(history.branches, 1, 1)
+    def forward(
+        self,
+        tokens: Tensor,
+        time: Tensor,
+        rotary: Rotary,
+        context: list[Context],
+        history: History,
+        commit: bool = False,
+    ) -> Tensor:
+        """(T, D) -> (B, T, D). A commit ends at the last layer's keys and values, and its result means nothing."""
+        x, own = tokens.repeat(history.branches, 1, 1), slice(history.tokens, None)
         for layer, block in enumerate(self.layers):
-            queries, keys, values = block.before_attention(x, time, rotary)
-            history.write(layer, keys, values)
-            if layer < len(self.layers) - 1:  # nothing reads the last layer's output
-                attended = attend(queries, *history.followed_by(layer, keys, values), self.sizes.heads)
-                x = block.after_attention(x, attended, time, context[layer])
-
-    def forward(self, tokens: Tensor, time: Tensor, rotary: Rotary, context: list[Context], history: History) -> Tensor:
-        """(T, D) -> (B, T, D). The history is only read."""
-        x = tokens.repeat(history.branches, 1, 1)
-        for layer, block in enumerate(self.layers):
-            queries, keys, values = block.before_attention(x, time, rotary)
-            attended = attend(queries, *history.followed_by(layer, keys, values), self.sizes.heads)
-            x = block.after_attention(x, attended, time, context[layer])
+            keys, values = history.with_room(layer, len(tokens))
+            queries = block.before_attention(x, time, rotary, keys[:, own], values[:, own])
+            if commit and block is self.layers[-1]:
+                break
+            x = block.after_attention(x, attend(queries, keys, values, self.sizes.heads), time, context[layer])
         return x
 
     def video_flow(self, x: Tensor, time_embedding: Tensor, latent_size: tuple[int, ...]) -> Tensor:

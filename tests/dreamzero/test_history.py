@@ -1,0 +1,53 @@
+"""The history is attended to where it lies, and where that is changes no bit."""
+
+import numpy as np
+import pytest
+
+from dreamserve.step import Journal
+from dreamserve_dreamzero.nn import transformer
+from tests.support.checkpoints import make_runner, prepare, run_step
+from tests.support.episodes import DROID, episode
+
+
+def take_turns(runner, episodes):
+    """Each robot's actions."""
+    journals = [Journal(runner.model.identities[None]) for _ in episodes]
+    actions = [[] for _ in episodes]
+    for requests in zip(*episodes, strict=True):
+        for robot, request in enumerate(requests):
+            result = run_step(runner, journals[robot], prepare(runner.policy, request))
+            assert result.history == "kept"
+            journals[robot] = result.journal
+            actions[robot].append(result.actions)
+    return actions
+
+
+@pytest.fixture
+def attended_in_pool(monkeypatch):
+    """Given a runner, a list that says for each self-attention whether its keys and values were the pool's own."""
+
+    def watch(runner):
+        pool = {tensor.untyped_storage().data_ptr() for tensor in (*runner.kv_cache.keys, *runner.kv_cache.values)}
+        seen, attend = [], transformer.attend
+
+        def watched(queries, keys, values, heads):
+            if keys.shape[1] not in (512, 257):  # the text's and the picture's
+                seen.append({keys.untyped_storage().data_ptr(), values.untyped_storage().data_ptr()} <= pool)
+            return attend(queries, keys, values, heads)
+
+        monkeypatch.setattr(transformer, "attend", watched)
+        return seen
+
+    return watch
+
+
+def test_robots_that_take_turns_copy_no_history_and_get_what_a_full_pool_gives(attended_in_pool):
+    episodes = [episode(name).requests[:4] for name in ("chunks", "single-frames")]
+    roomy, full = make_runner(DROID, steps="0,1", kv_blocks=34), make_runner(DROID, steps="0,1", kv_blocks=14)
+    seen = attended_in_pool(roomy)
+    together = take_turns(roomy, episodes)
+    assert seen and all(seen)
+
+    seen = attended_in_pool(full)
+    np.testing.assert_array_equal(together, [take_turns(full, [requests])[0] for requests in episodes])
+    assert any(seen) and not all(seen)
