@@ -11,7 +11,7 @@ endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
 CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours
 
-.PHONY: install demo test test-client test-numpy2 test-slow lint $(CHECKS:%=check-%)
+.PHONY: install demo test test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -52,6 +52,12 @@ test-numpy2: install
 	test -d $(VENV)/numpy2/numpy || $(BIN)/pip install --quiet --no-deps --target $(VENV)/numpy2 'numpy>=2,<3'
 	PYTHONPATH=$(VENV)/numpy2 $(BIN)/python -c 'import numpy; assert numpy.__version__.startswith("2.")'
 	PYTHONPATH=$(VENV)/numpy2 $(BIN)/pytest -n auto --maxprocesses 4 tests/protocol tests/server/test_clients.py
+
+# Beside the environment too, since transformers and diffusers would import it, and print its warnings, in every process.
+test-torchao: install
+	test -d $(VENV)/torchao/torchao || $(BIN)/pip install --quiet --no-deps --target $(VENV)/torchao 'torchao==0.18.*'
+	PYTHONPATH=$(VENV)/torchao $(BIN)/python -c 'import torchao'
+	PYTHONPATH=$(VENV)/torchao $(BIN)/pytest tests/wan/test_torchao.py
 
 test-slow: install
 	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist loadfile
