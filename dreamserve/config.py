@@ -62,8 +62,8 @@ class Config:
         parsers.devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",), runs_model=True
     )
     dtype: str = _setting(
-        parsers.one_of("auto", "bfloat16", "float32", "fp8"),
-        "bfloat16 (a GPU's default), float32 (a CPU's), or fp8",
+        parsers.one_of("auto", "bfloat16", "float32", "fp8", "nvfp4"),
+        "bfloat16 (a GPU's default), float32 (a CPU's), fp8, or nvfp4 (for a Blackwell)",
         "auto",
         runs_model=True,
     )
