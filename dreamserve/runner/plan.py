@@ -14,6 +14,11 @@ from dreamserve.units import format_bytes
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
 _CPU_POOL_BYTES = 256 << 20
 _SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's too
+_SMALLER = {
+    "float32": "use --dtype bfloat16, ",
+    "bfloat16": "use --dtype fp8, ",
+    "fp8": "use --dtype nvfp4 on a Blackwell, ",
+}
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Plan:
         if pool is not None and pool < window:
             return f"--kv-blocks {pool} is less than one window; use at least {window}"
         if self.room_blocks < window:
-            smaller = {"float32": "use --dtype bfloat16, ", "bfloat16": "use --dtype fp8, ", "fp8": ""}[self.precision]
+            smaller = _SMALLER.get(self.precision, "")
             return f"{memory}, and one window takes {window}; {smaller}free memory, or use a larger device"
         if pool is not None and pool > self.room_blocks:
             return f"{memory}; lower --kv-blocks from {pool} to at most {self.room_blocks}"
@@ -137,12 +142,13 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
         device=machine.devices[0],
         dtype=torch.float32 if config.dtype == "float32" or (config.dtype == "auto" and on_cpu) else torch.bfloat16,
         fp8=config.dtype == "fp8",
+        nvfp4=config.dtype == "nvfp4",
         compile=not on_cpu if config.compile is None else config.compile,
         ranks=len(machine.devices),
         shared_memory=machine.kind == "shared",
     )
-    if placement.fp8 and "fp8" not in policy.supports:
-        raise StartupError(f"{config.model_name} cannot run in fp8")
+    if (placement.fp8 or placement.nvfp4) and placement.precision not in policy.supports:
+        raise StartupError(f"{config.model_name} cannot run in {placement.precision}")
     if placement.ranks > 1 and "ranks" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run on two devices")
     plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks)
