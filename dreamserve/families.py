@@ -59,6 +59,23 @@ def is_built_in(model: str) -> bool:
     return model in entry_points(group="dreamserve.models").names
 
 
+def _architecture(checkpoint: Checkpoint) -> object:
+    """As transformers names it, or else as diffusers does, which keeps the network in a folder of its own."""
+    failures = []
+    for file in ("config.json", "transformer/config.json"):
+        try:
+            config = checkpoint.json(file)
+        except StartupError as error:  # which it also is for a file that only the unreachable hub could rule out
+            failures.append(error)
+            continue
+        match config:
+            case {"architectures": [named, *_]} | {"_class_name": named}:
+                return named
+    if len(failures) == 2:
+        raise failures[0]
+    return None
+
+
 def open_policy(source: str | Checkpoint, options: ModelOptions) -> Policy:
     model = source if isinstance(source, str) else source.name
     if isinstance(source, str) and is_built_in(model):
@@ -66,9 +83,7 @@ def open_policy(source: str | Checkpoint, options: ModelOptions) -> Policy:
     else:
         checkpoint = Checkpoint(model) if isinstance(source, str) else source
         families = entry_points(group="dreamserve.families")
-        config = checkpoint.json("config.json")
-        named = config.get("architectures") if isinstance(config, dict) else None
-        architecture = named[0] if isinstance(named, list) and named else None
+        architecture = _architecture(checkpoint)
         if not isinstance(architecture, str) or architecture not in families.names:
             known = ", ".join(f"{family.name} ({family.module.split('.')[0]})" for family in families)
             raise StartupError(f"{model} has the unknown architecture {architecture!r}; known: {known}")

@@ -5,14 +5,20 @@ from functools import partial
 from dreamserve.config import Config
 from dreamserve.engine.engine import Engine
 from dreamserve.engine.worker import Worker
+from dreamserve.errors import StartupError
 from dreamserve.families import OpenedModel, open_model
 from dreamserve.fleet.cluster import start_fleet
+from dreamserve.protocol.dialects import dialect_of
+from dreamserve.protocol.step_request import Defaults
 from dreamserve.runner.start import check_fit, start_runner
 
 
 def make_engine(config: Config, model: OpenedModel | None = None) -> Engine:
     """Not yet started."""
     model = model or open_model(config)
+    settings = Defaults(history=config.history, state_check=config.state_check, reply=config.reply)
+    if problem := dialect_of(model.policy).problem_with(settings):
+        raise StartupError(f"{problem}; leave that setting out")
     if config.replicas:
         return Engine(config, model, start_fleet(config, model, config.replicas))
     check_fit(model.policy, config)

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 from dreamserve.config import Config
 from dreamserve.errors import StepError
 from dreamserve.launch import make_engine
-from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack_python
+from dreamserve.protocol.dialects import dialect_of
 from dreamserve.protocol.step_request import Defaults
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.step import ResetRequest
@@ -46,12 +46,12 @@ class LocalPolicy:
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
         self._check_open()
-        asked, _ = openpi.read_request(pack_python(request), self._engine.policy, self._defaults)
+        policy = self._engine.policy
+        asked, form = dialect_of(policy).read_request(pack_python(request), policy, self._defaults)
         if isinstance(asked, ResetRequest):
             self._call(self._engine.reset(self._owner, asked))
-            return {}
-        result = self._call(self._engine.step(self._owner, asked))
-        return openpi.reply_map(result) | {"actions": result.actions.copy()}
+            return form.as_map(None)
+        return form.as_map(self._call(self._engine.step(self._owner, asked)))
 
     def reset(self) -> None:
         """End all the sessions that this policy has stepped. For one, infer {"endpoint": "reset", "session_id": ID}."""

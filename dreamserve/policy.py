@@ -90,6 +90,11 @@ class BlockNeed:
     total: int  # blocks held during the step
     reused: int  # how many of those, from the front, carry the session's history
     kept: int  # how many, from the front, the next step can use
+    rebuild_work: float | None = None  # in any unit that grows as a rebuild's time does; by default, `reused`
+
+    @property
+    def rebuild_cost(self) -> float:
+        return self.reused if self.rebuild_work is None else self.rebuild_work
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,12 @@ class Model(ABC):
     # and a fleet's replicas must agree on it.
     kernel_choices: Mapping[str, str] = MappingProxyType({})
 
+    cuda_graphs: int | None = None  # how many `capture_graphs` has captured, for the status
+
+    def capture_graphs(self, lease: Lease) -> None:
+        """Called before ready, unless there are two ranks, with a whole window's blocks to overwrite."""
+        return None
+
     @abstractmethod
     def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
         """Advance a session, whose journal is empty at first. The result must not depend on `lease.filled`."""
@@ -158,14 +169,20 @@ class Policy(ABC):
     robots: Mapping[Adapter, Robot]
     recipe: Recipe = MappingProxyType({})
     trained = True
-    # Names from ModelOptions, and any of "fp8", "ranks" and "return_video".
+    # Names from ModelOptions, and any of "fp8", "nvfp4", "ranks" and "return_video".
     supports: frozenset[str] = frozenset()
     # Changes to the recipe's defaults that warm-up also runs, so that no request meets code that is not compiled.
     warm_up_sampling: Sequence[Mapping[str, Any]] = ()
+    # Changes that make a step cheap and leave the same journal, with which warm-up gets through a long window.
+    quick_sampling: Mapping[str, Any] = MappingProxyType({})
     assumptions: Sequence[str] = ()  # what a dry opening could not read, in words
 
     @abstractmethod
     def footprint(self, placement: Placement) -> Footprint: ...
+
+    def begin(self, prompt: str, adapter: Adapter) -> Arrays:
+        """For a robot that commits: an episode's first journal, from its reset's prompt. It may raise `Refusal`."""
+        return {}
 
     @abstractmethod
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:

@@ -1,7 +1,7 @@
 """The contract between a robot and a policy: what the robot sends, and what the action columns mean."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ class Camera:
     aliases: tuple[str, ...] = ()
     optional: bool = False  # black when absent
     other_sizes: tuple[tuple[int, int], ...] = ()  # (height, width) that the policy also takes, and gets as they came
+    any_size: bool = False  # the policy gets frames of every size as they came
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,29 @@ class ActionField:
 
 
 @dataclass(frozen=True)
+class CommitShape:
+    """For a robot that runs each chunk whole, and then commits it: reports what it saw and did.
+
+    A chunk's rows make up `frames` frames. An episode's frame 0 is its first picture, and its rows are no actions.
+    """
+
+    frames: int
+    pictures_per_frame: int
+    max_chunks: int  # in an episode
+
+    def pictures(self, chunk: int) -> int:
+        """From each camera, in the commit of this chunk."""
+        return self.pictures_per_frame * (self.frames - 1 if chunk == 0 else self.frames)
+
+
+@dataclass(frozen=True)
 class Robot:
     name: str
     cameras: tuple[Camera, ...]
     state: tuple[StateField, ...]
     actions: tuple[ActionField, ...]
     horizon: int  # rows of actions in a reply
-    fps: float  # rows a second
+    fps: float  # rows a second, or 0 if that is not known
     frames: int = 1  # of a camera's frames, only the newest this many are used
     action_space: str = "joint_position"
     prompt_aliases: tuple[str, ...] = ()  # shell patterns, tried in order
@@ -53,10 +70,12 @@ class Robot:
     # old. Empty: the present frame alone.
     frame_offsets: tuple[int, ...] = ()
     may_overlap: bool = False  # whether a client may ask again while it is still playing the last chunk
+    dialect: str = "openpi"  # how its clients talk: a file of dreamserve/protocol
+    commits: CommitShape | None = None  # for the dialect "lingbot"
 
     @property
     def chunk_seconds(self) -> float:
-        return self.horizon / self.fps
+        return self.horizon / self.fps if self.fps else 0.0
 
     @property
     def action_columns(self) -> list[str]:
@@ -93,11 +112,13 @@ class Robot:
             "frames_used": self.frames,
             "frame_offsets": list(self.frame_offsets),
             "may_overlap": self.may_overlap,
+            "dialect": self.dialect,
+            "commits": asdict(self.commits) if self.commits else None,
             "actions": {
                 "shape": [self.horizon, len(self.action_columns)],
                 "columns": self.action_columns,
-                "fps": self.fps,
-                "chunk_seconds": self.chunk_seconds,
+                "fps": self.fps or None,
+                "chunk_seconds": self.chunk_seconds or None,
             },
         }
 
@@ -108,7 +129,8 @@ class Observation:
 
     frames: tuple[np.ndarray, ...]  # per camera: (T, H, W, 3) uint8 RGB, oldest first, the same T for all
     state: Mapping[str, np.ndarray]  # by key: (width,) float32
-    prompt: str
+    prompt: str  # empty for a robot that commits, whose prompt has gone to Policy.begin
+    executed: np.ndarray | None = None  # in a commit: the actions that were run, (horizon, columns) float64
 
 
 def sample_observation(robot: Robot, seed: int = 0) -> Observation:
@@ -117,3 +139,11 @@ def sample_observation(robot: Robot, seed: int = 0) -> Observation:
     frames = tuple(random.integers(0, 256, (robot.frames, c.height, c.width, 3), np.uint8) for c in robot.cameras)
     state = {s.key: np.mean([s.low, s.high], axis=0).astype(np.float32) for s in robot.state}
     return Observation(frames, state, "pick up the cup and put it in the bowl")
+
+
+def sample_commit(robot: Robot, chunk: int) -> Observation:
+    """Noise from the cameras and actions of zero, as the commit of this chunk."""
+    assert robot.commits
+    random, count = np.random.default_rng(chunk), robot.commits.pictures(chunk)
+    frames = tuple(random.integers(0, 256, (count, c.height, c.width, 3), np.uint8) for c in robot.cameras)
+    return Observation(frames, {}, "", np.zeros((robot.horizon, len(robot.action_columns))))

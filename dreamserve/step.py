@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,6 +50,20 @@ def storable(arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
+class EpisodePart:
+    """Which message this is in an episode of a reset, and then a prediction and a commit for each chunk.
+
+    The steps are the first prediction and the commits, each of which also computes the prediction after it. A reset's
+    `model_request.inputs` are the first journal.
+    """
+
+    kind: Literal["reset", "prediction", "commit"]
+    sampling: Mapping[str, Any]  # only what the message names, which holds for the rest of the episode
+    pictures: int = 0  # from each camera
+    unreadable: tuple[str, str] | None = None  # the refusal and its cause, should the prediction be the first
+
+
+@dataclass(frozen=True)
 class StepRequest:
     """A robot's request that has been decoded, validated and prepared for the model."""
 
@@ -58,15 +73,16 @@ class StepRequest:
     priority: str
     model_request: Request
     return_video: bool  # whether the robot asked for it; an operator can have the model predict one too
-    cameras: tuple[str, ...]  # the keys that the frames came under
-    conversions: Mapping[str, str]  # by kind: what to log, once per session
-    warnings: Mapping[str, str]  # likewise
     message: bytes  # as it came, for a recording
-    digest: str  # of the message, to recognise a retry
+    digest: str = ""  # of the message, to recognise a retry; empty where equal bytes do not show one
+    cameras: tuple[str, ...] = ()  # the keys that the frames came under
+    conversions: Mapping[str, str] = field(default_factory=dict)  # by kind: what to log, once per session
+    warnings: Mapping[str, str] = field(default_factory=dict)  # likewise
+    part: EpisodePart | None = None  # from a robot that commits
     # For people to look at:
-    prompt: str
-    state: Mapping[str, np.ndarray]
-    picture: Picture | None
+    prompt: str = ""
+    state: Mapping[str, np.ndarray] = field(default_factory=dict)
+    picture: Picture | None = None
 
 
 @dataclass(frozen=True)
@@ -91,4 +107,4 @@ class StepResult:
     queue_ms: float = 0.0
     session_id: str = ""
     video: bytes | None = None  # `frames` as MP4, if the robot asked for it
-    retried: bool = False  # nothing ran: this is the result of the session's last step again
+    ran: bool = True  # if not, this is the result of the session's last step again, or an empty one

@@ -4,15 +4,17 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dreamserve.engine.scheduler import ScheduledStep, Scheduler
-from dreamserve.errors import Dropped, StepError
+from dreamserve.errors import Dropped, StartupError, StepError
 from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.runner.blocks import PoolState, block_need
 from dreamserve.step import Journal, StepResult
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Backend(ABC):
                 step.future.add_done_callback(lambda _: self._forget(step))
                 self._changed.notify_all()
         return step.future
+
+    def wait_for(self, outcome: Future[T]) -> T:
+        """From a thread other than the event loop's. Raises StartupError if the backend fails first."""
+        either: list[Future[Any]] = [outcome, self.failed]
+        if self.failed in wait(either, return_when=FIRST_COMPLETED).done:
+            raise StartupError(self.failed.result())
+        return outcome.result()
 
     def waiting(self) -> Counter[str]:
         """The steps in the queue, by priority."""

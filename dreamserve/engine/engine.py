@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
@@ -49,9 +48,12 @@ class Engine:
         await self._wait_until_loaded(owner)
         adapter = request.model_request.adapter
         robot = self.policy.robots[adapter]
-        async with self.sessions.turn(owner, request, self.backend.ready.result()[adapter]) as turn:
+        async with self.sessions.turn(owner, request, self.backend.ready.result()[adapter], robot) as turn:
             if turn.retried:
                 return turn.retried
+            if turn.known:
+                return await self.sessions.advance(turn, turn.known, robot)
+            request = turn.request
             result = await self._run(owner, turn.journal, request)
             if request.return_video and result.frames is not None:
                 result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
@@ -107,18 +109,18 @@ class Engine:
     def start(self, keep_revision: bool = True) -> None:
         """Returns at once, and steps wait for the model. Once that has passed its warm-up, its commits are kept."""
         if not self.policy.trained:
-            name = self.config.model_name
-            log.warning("%s is UNTRAINED: it ignores the task and holds the pose. Name a checkpoint to do more.", name)
+            holds = any(field.state_key for field in self.policy.robots[None].actions)
+            does = (
+                "ignores the task and holds the pose" if holds else "answers with noise, which no real arm should run"
+            )
+            log.warning("%s is UNTRAINED: it %s. Name a checkpoint to do more.", self.config.model_name, does)
         if keep_revision:
             self.backend.ready.add_done_callback(lambda _: self.model.downloads.keep())
         self.backend.start()
 
     def wait_until_ready(self) -> None:
         """From a thread other than the event loop's."""
-        outcomes: list[Future[Any]] = [self.backend.ready, self.backend.failed]
-        futures.wait(outcomes, return_when=futures.FIRST_COMPLETED)
-        if self.backend.failed.done():
-            raise StartupError(self.backend.failed.result())
+        self.backend.wait_for(self.backend.ready)
 
     def drain(self) -> None:
         """Drop the steps that are waiting, and accept no more. Those that are running go on."""

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from dreamserve.engine.backend import Backend, BackendStats
@@ -71,10 +71,7 @@ class Worker(Backend):
         with self._changed:
             self._errands.append((errand, done))
             self._changed.notify_all()
-        outcomes: list[Future[Any]] = [done, self.failed]
-        if done not in wait(outcomes, return_when=FIRST_COMPLETED).done:
-            raise StartupError(self.failed.result())
-        return done.result()
+        return self.wait_for(done)
 
     def _work(self) -> None:
         try:

@@ -41,7 +41,7 @@ class ReplicaReport:
         if self.identities != fleet.identities:
             found.append("weights or precision")
         for name, value in fleet.runtime.items():
-            if name not in ("device", "dtype") and (own := self.runtime.get(name)) != value:
+            if name not in ("device", "dtype", "cuda_graphs") and (own := self.runtime.get(name)) != value:
                 found.append(f"{name} ({own}, not {value}; give all the same with --{name})")
         return found
 

@@ -59,7 +59,7 @@ def read_frames(
 def _size_for(frame: np.ndarray, camera: Camera) -> tuple[int, ...]:
     """The frame's own, if the policy takes it; else one of the same aspect, which needs no bars; else the camera's."""
     sizes, (height, width) = [(camera.height, camera.width), *camera.other_sizes], frame.shape[:2]
-    if (height, width) in sizes:
+    if camera.any_size or (height, width) in sizes:
         return height, width
     return next((size for size in sizes if size[0] * width == size[1] * height), sizes[0])
 

@@ -44,9 +44,9 @@ def _first_present(message: Message, *keys: str) -> str | None:
     return next((key for key in keys if message.get(key) is not None), None)
 
 
-def _missing(message: Message, key: str, expected: str) -> Refusal:
+def missing(message: Message, key: str, expected: str, holder: str = "The request") -> Refusal:
     came = ", ".join(repr(name[:60]) for name, value in list(message.items())[:12] if value is not None) or "no keys"
-    return Refusal(f"{key!r} is missing; expected {expected}. The request has {came}", "missing")
+    return Refusal(f"{key!r} is missing; expected {expected}. {holder} has {came}", "missing")
 
 
 def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
@@ -59,11 +59,11 @@ def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
         if key := _first_present(message, sent_as.get(camera.key, camera.key), *camera.aliases):
             keys[camera] = key
         elif not camera.optional:
-            raise _missing(message, camera.key, f"a camera's frames of shape ({camera.height}, {camera.width}, 3)")
+            raise missing(message, camera.key, f"a camera's frames of shape ({camera.height}, {camera.width}, 3)")
         elif stray := _first_present(message, *(key for key in robot.renumbering if key not in keys.values())):
-            raise _missing(message, camera.key, f"it in place of {stray!r}, which belongs to another numbering")
+            raise missing(message, camera.key, f"it in place of {stray!r}, which belongs to another numbering")
     if not keys:
-        raise _missing(message, first.key, "the frames of at least one camera")
+        raise missing(message, first.key, "the frames of at least one camera")
     return keys
 
 
@@ -71,7 +71,7 @@ def _read_state(message: Message, field: StateField) -> np.ndarray:
     key = _first_present(message, field.key, *field.aliases)
     expected = f"{field.width} number{'s' * (field.width > 1)}"
     if key is None:
-        raise _missing(message, field.key, expected)
+        raise missing(message, field.key, expected)
     numbers = read_numbers(key, message[key])
     if numbers.size != field.width or (numbers.ndim and numbers.shape[-1] != field.width):
         stacked = numbers.size > field.width and (numbers.shape[-1] == field.width or field.width == 1)
@@ -108,4 +108,4 @@ def _read_prompt(message: Message, robot: Robot) -> str:
             raise Refusal(f"{keys[0]!r} and the keys like it hold different texts; expected one 'prompt'", "value")
         if prompts:
             return prompts.pop()
-    raise _missing(message, "prompt", "the instruction as text, which may be empty")
+    raise missing(message, "prompt", "the instruction as text, which may be empty")

@@ -1,7 +1,7 @@
 """The OpenPI dialect: its handshake, its two requests and its replies. Any bytes give a request or a Refusal."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,46 @@ import numpy as np
 from dreamserve.errors import Refusal
 from dreamserve.policy import Policy
 from dreamserve.protocol import limits
-from dreamserve.protocol.codec import Encoding, describe, encoding_of, pack, unpack
+from dreamserve.protocol.codec import Encoding, encoding_of, pack
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.observation import Message
-from dreamserve.protocol.step_request import Defaults, optional_text, read_id, read_step_request
+from dreamserve.protocol.frames import Conversions
+from dreamserve.protocol.observation import Message, out_of_range, read_observation
+from dreamserve.protocol.reply import ReplyForm, session_map
+from dreamserve.protocol.step_request import (
+    Defaults,
+    digest_of,
+    optional_text,
+    read_envelope,
+    read_id,
+    read_map,
+    with_observation,
+)
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera, Robot, StateField
 from dreamserve.step import ResetRequest, StepRequest, StepResult
 
-RESET_DONE = "reset successful"
-
 
 @dataclass(frozen=True)
-class ReplyForm:
-    """What a request shows of the reply that its client can read."""
-
+class _Form:
     encoding: Encoding = "openpi"
-    may_be_array: bool = False
+    as_array: bool = False
+
+    def as_map(self, result: StepResult | None) -> dict[str, Any]:
+        """Only the actions are an array, since openpi's ActionChunkBroker would index any other by control step."""
+        if result is None:
+            return {}
+        timing = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms}
+        reply = {"actions": result.actions.copy(), "server_timing": timing, "session": session_map(result)}
+        return reply | {"video": result.video} if result.video else reply
+
+    def pack(self, result: StepResult | None, previous_ms: float | None) -> bytes | str:
+        if result is None:
+            return "reset successful"
+        return pack(result.actions if self.as_array and not result.video else self.as_map(result), self.encoding)
+
+
+def problem_with(defaults: Defaults) -> str | None:
+    return None
 
 
 def handshake(robot: Robot) -> dict[str, Any]:
@@ -46,41 +69,37 @@ def read_request(
 ) -> tuple[StepRequest | ResetRequest, ReplyForm]:
     message, endpoint = _read_map(frame)
     if endpoint == "reset":
-        return _read_reset(message), ReplyForm()
-    request = read_step_request(frame, message, policy, defaults or Defaults(), effort or Effort())
-    encoding = _read_encoding(message, policy.robots[request.model_request.adapter])
-    return request, ReplyForm(encoding, endpoint is not None and encoding == "openpi" and not request.return_video)
+        return _read_reset(message), _Form()
+    defaults, effort = defaults or Defaults(), effort or Effort()
+    request = read_envelope(frame, message, policy, defaults)
+    robot, conversions = policy.robots[request.model_request.adapter], Conversions()
+    observation, cameras = read_observation(message, robot, conversions, effort)
+    doubt = out_of_range(robot, observation.state)
+    if doubt and defaults.state_check == "refuse":
+        raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
+    request = replace(
+        with_observation(request, policy, observation, effort),
+        digest=digest_of(frame),
+        cameras=cameras,
+        conversions=conversions,
+        warnings={"range": doubt} if doubt else {},
+    )
+    encoding = _read_encoding(message, robot)
+    may_be_array = endpoint is not None and encoding == "openpi" and not request.return_video
+    as_array = defaults.reply == "array" if defaults.reply else defaults.prefers_array and may_be_array
+    return request, _Form(encoding, as_array)
 
 
-def read_reset(frame: bytes) -> ResetRequest | None:
+def read_reset(frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
     """None for a step."""
+    if b"endpoint" not in frame or b"reset" not in frame:
+        return None
     message, endpoint = _read_map(frame)
-    return _read_reset(message) if endpoint == "reset" else None
-
-
-def reply_map(result: StepResult) -> dict[str, Any]:
-    """Only the actions are an array, since openpi's ActionChunkBroker would index any other by control step."""
-    reply = {
-        "actions": result.actions,
-        "server_timing": {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms},
-        "session": {
-            "id": result.session_id,
-            "step": result.journal.step,
-            "context_frames": result.context_frames,
-            "history": result.history,
-        },
-    }
-    return reply | {"video": result.video} if result.video else reply
-
-
-def pack_reply(result: StepResult, form: ReplyForm, as_array: bool) -> bytes:
-    return pack(result.actions if as_array and not result.video else reply_map(result), form.encoding)
+    return (_read_reset(message), _Form()) if endpoint == "reset" else None
 
 
 def _read_map(frame: bytes) -> tuple[Message, str | None]:
-    message = unpack(frame)
-    if not isinstance(message, dict) or encoding_of(message):
-        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
+    message = read_map(frame)
     endpoint = optional_text(message, "endpoint")
     if endpoint not in (None, "infer", "reset"):
         raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")

@@ -1,21 +1,23 @@
-"""A decoded map as a StepRequest, whatever the dialect: its session, adapter and sampling, and its observation."""
+"""What a request says in any dialect: its session, adapter, sampling and priority."""
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dreamserve.errors import Refusal, StepError, one_line
-from dreamserve.policy import Adapter, Policy, Request
+from dreamserve.policy import Adapter, Arrays, Policy, Request
 from dreamserve.protocol import limits
-from dreamserve.protocol.codec import describe, encoding_of
+from dreamserve.protocol.codec import describe, encoding_of, unpack
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions
-from dreamserve.protocol.observation import Message, out_of_range, read_observation
+from dreamserve.protocol.observation import Message
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
+from dreamserve.robot import Observation
 from dreamserve.step import PRIORITIES, StepRequest
 
 log = logging.getLogger(__name__)
@@ -32,48 +34,66 @@ class Defaults:
     history: bool = True
     state_check: str = "refuse"
     priority: str = "normal"
+    reply: str | None = None  # "map" or "array", as the URL asks
+    prefers_array: bool = False  # without that, whether a request that may get an array does
 
 
-def read_step_request(frame: bytes, message: Message, policy: Policy, given: Defaults, effort: Effort) -> StepRequest:
+def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults) -> StepRequest:
+    """The request as yet without an observation. Its sampling is only what the message names."""
     session_id, env_id = (None if message.get(key) is None else read_id(key, message[key]) for key in _ID_KEYS)
     adapter = _read_adapter(message, policy, given.adapter)
     sampling = _read_sampling(message, policy.recipe)
-    starts_over, return_video = _read_switch(message, "reset"), _read_switch(message, "return_video")
+    starts_over, return_video = read_switch(message, "reset"), read_switch(message, "return_video")
     if return_video and "return_video" not in policy.supports:
         raise Refusal("'return_video' is true; expected false, as this model predicts no video", "value")
     priority = optional_text(message, "priority")
     if priority not in (None, *PRIORITIES):
         raise Refusal(f"'priority' is {priority!r}; expected 'normal' or 'high'", "value")
-    conversions: Conversions = {}
-    observation, cameras = read_observation(message, policy.robots[adapter], conversions, effort)
-    doubt = out_of_range(policy.robots[adapter], observation.state)
-    if doubt and given.state_check == "refuse":
-        raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
-    effort.spend(_EFFORT_PER_CHARACTER * len(observation.prompt))
-    try:
-        model_request = Request(policy.prepare(observation, adapter), sampling, adapter, return_video)
-        picture = policy.picture(model_request)
-    except Refusal:
-        raise
-    except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
-        log.exception("a request could not be prepared")
-        raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
     return StepRequest(
         session_id=session_id,
         env_id=env_id,
         starts_over=starts_over or not given.history,
         priority=priority or given.priority,
-        model_request=model_request,
+        model_request=Request({}, sampling, adapter, return_video),
         return_video=return_video,
-        cameras=cameras,
-        conversions=conversions,
-        warnings={"range": doubt} if doubt else {},
         message=frame,
-        digest=hashlib.sha256(frame).hexdigest(),
-        prompt=observation.prompt,
-        state=observation.state,
-        picture=picture,
     )
+
+
+def with_inputs(request: StepRequest, policy: Policy, inputs: Arrays) -> StepRequest:
+    sampling = {**defaults(policy.recipe), **request.model_request.sampling}
+    return replace(request, model_request=replace(request.model_request, inputs=inputs, sampling=sampling))
+
+
+def with_observation(request: StepRequest, policy: Policy, observation: Observation, effort: Effort) -> StepRequest:
+    with preparing(observation.prompt, effort):
+        request = with_inputs(request, policy, policy.prepare(observation, request.model_request.adapter))
+        picture = policy.picture(request.model_request)
+    return replace(request, prompt=observation.prompt, state=observation.state, picture=picture)
+
+
+@contextmanager
+def preparing(prompt: str, effort: Effort) -> Iterator[None]:
+    """Around the family's share of reading a request."""
+    effort.spend(_EFFORT_PER_CHARACTER * len(prompt))
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
+        log.exception("a request could not be prepared")
+        raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
+
+
+def digest_of(frame: bytes) -> str:
+    return hashlib.sha256(frame).hexdigest()
+
+
+def read_map(frame: bytes) -> Message:
+    message = unpack(frame)
+    if not isinstance(message, dict) or encoding_of(message):
+        raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
+    return message
 
 
 def optional_text(message: Message, key: str) -> str | None:
@@ -126,7 +146,7 @@ def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
             raise Refusal("'seed' comes both on its own and in 'sampling_params'; expected it once", "sampling")
         asked = asked | {"seed": message["seed"]}
 
-    sampling = defaults(recipe)
+    sampling = {}
     for name, value in asked.items():
         if name not in recipe:
             raise Refusal(
@@ -141,7 +161,7 @@ def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
     return sampling
 
 
-def _read_switch(message: Message, key: str) -> bool:
+def read_switch(message: Message, key: str) -> bool:
     value = _setting(key, message.get(key))
     if isinstance(value, list) and len(value) == 1:
         value = value[0]

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +64,13 @@ class Runner:
     def runtime(self) -> dict[str, Any]:
         """What really runs, which after a failed compilation is not what was planned."""
         planned = {"device": self.plan.machine.name, "dtype": self.plan.precision}
-        return planned | {"compile": self._compiled, **self.model.kernel_choices}
+        graphs = {} if self.model.cuda_graphs is None else {"cuda_graphs": self.model.cuda_graphs}
+        return planned | {"compile": self._compiled, **self.model.kernel_choices, **graphs}
+
+    def capture_graphs(self) -> None:
+        with self._using_model():
+            window = range(self.plan.footprint.window_blocks)
+            self.model.capture_graphs(self.kv_cache.lease(window, False, lambda _: nullcontext()))
 
     def run(
         self,
@@ -129,13 +136,9 @@ class Runner:
         if self.second_rank:
             self.second_rank.step(journal.arrays, request, blocks, filled, scratch_blocks)
         stopwatch = Stopwatch(self.plan.placement.device)
-        try:
-            with torch.inference_mode():
-                lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point, scratch_blocks)
-                outcome = self.model.step(journal.arrays, request, lease)
-        except CompileError:
-            self._compiled = False
-            raise
+        with self._using_model():
+            lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point, scratch_blocks)
+            outcome = self.model.step(journal.arrays, request, lease)
         stages = stopwatch.read()
         infer_ms = 1000 * (time.perf_counter() - start)
 
@@ -146,6 +149,15 @@ class Runner:
             raise StepError("the model's actions are not finite; none were sent")
         history, advanced = "kept" if filled else "rebuilt", journal.followed_by(outcome.journal)
         return StepResult(advanced, actions, int(outcome.context_frames), history, infer_ms, stages, outcome.video)
+
+    @contextmanager
+    def _using_model(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except CompileError:
+            self._compiled = False
+            raise
 
     def probe(self) -> None:
         """Wait until the device has finished its work, and raise DeviceLost unless it can do more."""

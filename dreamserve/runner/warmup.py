@@ -36,6 +36,8 @@ def _self_test(runner: Runner, durable: bool) -> WarmupTimings:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
+        if runner.second_rank is None:
+            runner.capture_graphs()
         all_timings = [_run_window(runner, adapter, durable, on_gpu) for adapter in runner.policy.robots]
     except StepError as error:
         raise StartupError(f"the warm-up failed: {error}") from error
@@ -68,12 +70,13 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
             storable(kept[-1].journal.arrays)
         return kept[-1].journal.arrays
 
-    steps = walk_window(policy, adapter, placement.ranks, advance)
+    steps = walk_window(policy, adapter, placement.ranks, advance, quick=True)
     for sampling in policy.warm_up_sampling if placement.compile else ():
         run(steps[-1], sampling={**steps[-1].request.sampling, **sampling})
 
-    # Every step from the one that fills the window: that is the last, unless the window slides.
-    full = max(range(len(steps)), key=lambda index: steps[index].need.total)
+    # Every step from the one that fills the window: that is the last, unless the window slides. A robot that commits
+    # has its whole episode replayed by a rebuild, so its last step stands for all.
+    full = -1 if policy.robots[adapter].commits else max(range(len(steps)), key=lambda index: steps[index].need.total)
     for step, expected in zip(steps[full:], kept[full:], strict=True):
         # The video's decoder counts towards the peak.
         rebuilt = run(step, filled=False, return_video=with_video and "return_video" in policy.supports)
@@ -83,8 +86,8 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
                 f"{np.abs(expected.actions - rebuilt.actions).max():.2g}, so the model's rebuild is wrong, or a kernel "
                 "on this device is not deterministic; try --compile false"
             )
-    per_block = rebuilt.stages.get("rebuild", 0) / max(step.need.reused, 1)
-    return WarmupTimings(rebuilt.infer_ms / 1000, per_block, offloaded=placement.offload)
+    per_cost = rebuilt.stages.get("rebuild", 0) / (step.need.rebuild_cost or 1)
+    return WarmupTimings(rebuilt.infer_ms / 1000, per_cost, offloaded=placement.offload)
 
 
 def check_peak_memory(plan: Plan, reserved_bytes: int) -> None:

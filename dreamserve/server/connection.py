@@ -12,9 +12,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter
-from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
+from dreamserve.protocol.dialects import dialect_of
 from dreamserve.protocol.effort import Effort
+from dreamserve.protocol.reply import ReplyForm
 from dreamserve.protocol.step_request import Defaults, unknown_adapter
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
@@ -34,20 +35,23 @@ _LARGEST_RESET_BYTES = 256 << 10  # 4,096 UUIDs take 156 KB
 async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, prefers_array: bool) -> None:
     policy, max_robots = service.engine.policy, service.acceptor.max_robots
     options = {name: socket.query_params[name] for name in _URL_OPTIONS if name in socket.query_params}
+    config = service.engine.config
+    history = options["history"] == "on" if "history" in options else config.history
+    priority, reply = options.get("priority", "normal"), options.get("reply")
+    defaults = Defaults(adapter, history, config.state_check, priority, reply, prefers_array)
     if wrong := [name for name, value in options.items() if value not in _URL_OPTIONS[name]]:
         expected = " or ".join(_URL_OPTIONS[wrong[0]])
         await _deny(socket, 400, f"?{wrong[0]} is {options[wrong[0]][:80]!r}; expected {expected}")
+    elif problem := dialect_of(policy).problem_with(defaults):
+        await _deny(socket, 400, f"{problem}; leave it out of the URL")
     elif adapter is not None and adapter not in policy.robots:
         await _deny(socket, 404, str(unknown_adapter(adapter, policy)))
     elif service.connections >= max_robots:
         await _deny(socket, 503, f"the server has {max_robots} connections, which is its bound")
     else:
-        config = service.engine.config
-        history = options["history"] == "on" if "history" in options else config.history
-        defaults = Defaults(adapter, history, config.state_check, options.get("priority", "normal"))
         service.connections += 1
         try:
-            await Connection(socket, service, defaults, options.get("reply"), prefers_array).serve()
+            await Connection(socket, service, defaults).serve()
         finally:
             service.connections -= 1
 
@@ -58,15 +62,13 @@ async def _deny(socket: WebSocket, status: int, reason: str) -> None:
 
 
 class Connection:
-    def __init__(
-        self, socket: WebSocket, service: Service, defaults: Defaults, reply: str | None, prefers_array: bool
-    ) -> None:
-        """`reply` is what the URL asks for. Without it, a request that may get an array does if `prefers_array`."""
+    def __init__(self, socket: WebSocket, service: Service, defaults: Defaults) -> None:
         self._socket, self._service, self._engine, self._defaults = socket, service, service.engine, defaults
-        self._reply, self._prefers_array = reply, prefers_array
+        self._dialect = dialect_of(service.engine.policy)
         self._peer: Peer = socket.scope["extensions"][PEER]["protocol"]
         self._owner = SessionOwner(self._peer.is_alive)
         self._next_reset_at = 0.0
+        self._previous_ms: float | None = None  # that the last request took, until its reply had been sent
 
     async def serve(self) -> None:
         peer = self._peer
@@ -76,7 +78,7 @@ class Connection:
                 await self._socket.accept()
                 self._service.acceptor.admit(peer.transport.get_extra_info("socket").fileno())
                 await self._socket.send_bytes(
-                    pack(openpi.handshake(self._engine.policy.robots[self._defaults.adapter]))
+                    pack(self._dialect.handshake(self._engine.policy.robots[self._defaults.adapter]))
                 )
                 code, reason = await self._converse()
             finally:
@@ -94,8 +96,8 @@ class Connection:
     def _unanswered_resets(self) -> Iterator[ResetRequest]:
         for message in list(self._peer.inbox):
             with suppress(Refusal):
-                if reset := _read_reset(message, _LARGEST_RESET_BYTES):
-                    yield reset
+                if reset := self._read_reset(message, _LARGEST_RESET_BYTES):
+                    yield reset[0]
 
     async def _converse(self) -> tuple[int, str]:
         """Until the connection must close. Returns the close code, and the error to send before it."""
@@ -103,6 +105,7 @@ class Connection:
         try:
             while (message := await self._peer.next_message()) and not self._engine.backend.draining:
                 service.answering += 1
+                arrived = time.perf_counter()
                 try:
                     reply = await self._answer(message)
                 finally:
@@ -110,6 +113,7 @@ class Connection:
                 with suppress(RuntimeError):  # closed during the step
                     await (self._socket.send_text(reply) if isinstance(reply, str) else self._socket.send_bytes(reply))
                 self._peer.answered(message)
+                self._previous_ms = 1000 * (time.perf_counter() - arrived)
                 await asyncio.sleep(0)  # messages sent ahead must not keep the event loop from the others
             raise Dropped
         except Dropped:
@@ -129,30 +133,30 @@ class Connection:
     async def _answer(self, message: Message) -> bytes | str:
         if message.data is None:
             raise Refusal("the message is a text frame; expected a binary frame that holds a msgpack map", "encoding")
-        if reset := _read_reset(message, FREE_MESSAGE_BYTES):
-            return await self._reset(reset)
+        if reset := self._read_reset(message, FREE_MESSAGE_BYTES):
+            return await self._reset(*reset)
         service, arrived, recorded = self._service, time.perf_counter(), self._engine.recorder is not None
 
-        def read(effort: Effort) -> tuple[StepRequest | ResetRequest, openpi.ReplyForm]:
-            request, form = openpi.read_request(message.data or b"", self._engine.policy, self._defaults, effort)
+        def read(effort: Effort) -> tuple[StepRequest | ResetRequest, ReplyForm]:
+            request, form = self._dialect.read_request(message.data or b"", self._engine.policy, self._defaults, effort)
             return request if recorded or isinstance(request, ResetRequest) else replace(request, message=b""), form
 
         async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
             if isinstance(request, ResetRequest):
-                return await self._reset(request)
+                return await self._reset(request, form)
             if not recorded or message.size <= USUAL_MESSAGE_BYTES:  # its place now bounds what it holds
                 message.release()
             self._peer.urgent = request.priority == "high"
             session_id = self._owner.session_id(request.session_id, request.env_id)
             request = service.previews.with_wanted_video(session_id, request)
             result = await self._engine.step(self._owner, request)
-            await service.previews.note(request, result)
-        if not result.retried:
+            if result.ran:
+                await service.previews.note(request, result)
+        if result.ran:
             service.observe(request, result, time.perf_counter() - arrived)
-        as_array = self._reply == "array" if self._reply else self._prefers_array and form.may_be_array
-        return openpi.pack_reply(result, form, as_array)
+        return form.pack(result, self._previous_ms)
 
-    async def _reset(self, reset: ResetRequest) -> str:
+    async def _reset(self, reset: ResetRequest, form: ReplyForm) -> bytes | str:
         if (pause := self._next_reset_at - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         if not self._owner.open:  # its close has seen to the reset, and the id may have a new episode by now
@@ -160,10 +164,9 @@ class Connection:
         if not await self._engine.reset(self._owner, reset):
             ids = len(reset.session_ids or reset.env_ids or ())
             self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * ids
-        return openpi.RESET_DONE
+        return form.pack(None, self._previous_ms)
 
-
-def _read_reset(message: Message, most_bytes: int) -> ResetRequest | None:
-    """On the event loop and not in a thread, where it could wait, or be overtaken by the close that follows it."""
-    data = message.data
-    return openpi.read_reset(data) if data and len(data) <= most_bytes and b"reset" in data else None
+    def _read_reset(self, message: Message, most_bytes: int) -> tuple[ResetRequest, ReplyForm] | None:
+        """On the event loop and not in a thread, where it could wait, or be overtaken by the close that follows it."""
+        data = message.data
+        return self._dialect.read_reset(data) if data and len(data) <= most_bytes else None

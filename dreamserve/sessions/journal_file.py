@@ -12,7 +12,9 @@ reader ignores the keys of `record` that it does not know.
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -25,6 +27,15 @@ _MAGIC = b"DSJOURNL"
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Where the episode of a robot that commits stands."""
+
+    prompt: str
+    sampling: Mapping[str, Any]
+    expects: str  # "prediction" or "commit"
+
+
+@dataclass(frozen=True)
 class SavedSession:
     """A session after a step: its journal, and enough to recognise and answer a retry."""
 
@@ -32,6 +43,7 @@ class SavedSession:
     cameras: tuple[str, ...]
     request_digest: str
     shared: bool = False  # two robots have used its id
+    progress: Progress | None = None
 
 
 class Damaged(Exception):
@@ -71,6 +83,7 @@ def encode(saved: SavedSession) -> bytes:
         "history": result.history,
         "queue_ms": result.queue_ms,
         "shared": saved.shared,
+        "progress": saved.progress and asdict(saved.progress),
     }
     arrays = {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
     arrays["record"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
@@ -95,6 +108,9 @@ def decode(content: bytes) -> SavedSession:
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
         facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
         result = StepResult(journal, actions, video=video, queue_ms=fields.get("queue_ms", 0.0), **facts)
-        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"], fields.get("shared", False))
+        progress = Progress(**fields["progress"]) if fields.get("progress") else None
+        return SavedSession(
+            result, tuple(fields["cameras"]), fields["request_digest"], fields.get("shared", False), progress
+        )
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from dreamserve.errors import Dropped, Refusal
 from dreamserve.robot import Robot
+from dreamserve.sessions import order
 from dreamserve.sessions.journal_file import Damaged, NewerFormat, SavedSession
 from dreamserve.sessions.mixing import signs_of_mixing
 from dreamserve.sessions.owner import SessionOwner
@@ -57,6 +58,7 @@ class Turn:
     request: StepRequest
     journal: Journal  # to continue from
     retried: StepResult | None  # if the request repeats the last, there is nothing to run
+    known: StepResult | None  # a result that needs no step, though the session moves on
     start: _Start
     endings: int
 
@@ -70,7 +72,7 @@ class Sessions:
         self._lines: dict[str, _Line] = {}
 
     @asynccontextmanager
-    async def turn(self, owner: SessionOwner, request: StepRequest, identity: str) -> AsyncIterator[Turn]:
+    async def turn(self, owner: SessionOwner, request: StepRequest, identity: str, robot: Robot) -> AsyncIterator[Turn]:
         """Entering is the last point of refusal. Within it, `advance` keeps the step."""
         if request.session_id and UNNAMED_ID.fullmatch(request.session_id):
             made_up = f"'session_id' is {request.session_id!r}, which the server made up; expected your own"
@@ -83,11 +85,17 @@ class Sessions:
                 start = await self._find_start(owner, key, request, identity)
             if not owner.open:
                 raise Dropped
+            last = start.session.saved if start.session else None
+            if request.part and request.part.kind != "reset" and not start.retry:
+                newcomer = self.table.owner_of(key) is not owner
+                start = replace(start, retry=order.check_order(request.part, last, start.loss, newcomer, robot))
+            request = order.in_episode(request, last)
             self._accept(owner, key, request, start)
-            journal = start.session.journal if start.session else Journal(identity)
-            retried = replace(start.session.saved.result, retried=True) if start.session and start.retry else None
+            journal = last.result.journal if last else Journal(identity)
+            retried = replace(last.result, ran=False) if last and start.retry else None
+            known = order.without_a_step(request, journal, last, robot)
             try:
-                yield Turn(session_id, request, journal, retried, start, line.endings)
+                yield Turn(session_id, request, journal, retried, known, start, line.endings)
             finally:
                 session = self.table.sessions.get(key)
                 if not (owner.open and session and session.journal.episode == journal.episode):
@@ -97,20 +105,22 @@ class Sessions:
     async def advance(self, turn: Turn, result: StepResult, robot: Robot) -> StepResult:
         """Make a step its session's last, on disk first. Returns the result as the robot is told it."""
         request, last, key = turn.request, turn.start.session, key_of(turn.session_id)
-        if last is None:
-            history = "lost" if turn.start.loss else "new"
+        if last is None or not last.journal.step:
+            history = "lost" if turn.start.loss and result.ran else "new"
         else:
-            history = "rebuilt" if last.restored else result.history
+            history = "rebuilt" if last.restored and result.ran else result.history
         result = replace(result, history=history, session_id=turn.session_id)
         shared = key in self.table.claims and self.table.claims[key].shared
-        saved = SavedSession(replace(result, frames=None), request.cameras, request.digest, shared)
+        progress = order.progress_after(request)
+        saved = SavedSession(replace(result, frames=None), request.cameras, request.digest, shared, progress)
 
         def was_ended() -> bool:  # a reset wins over a step in flight
             return self._lines[key].endings != turn.endings
 
         if self._store and request.session_id and not was_ended():
             await self._save(self._store, key, saved, last)
-        self.counts[history] += 1
+        if result.ran:
+            self.counts[history] += 1
         if turn.start.loss:
             log.warning("session %r starts over without its history: %s", turn.session_id, turn.start.loss)
         if not was_ended():
@@ -189,7 +199,8 @@ class Sessions:
         same_model = session is not None and session.journal.identity == identity
 
         if claim.owner is not owner:
-            if session and same_model and session.saved.request_digest == request.digest and not owner.has_reset(key):
+            repeats = session is not None and request.digest != "" and session.saved.request_digest == request.digest
+            if repeats and same_model and not owner.has_reset(key):
                 return _Start(session, retry=True, shared=shared)
             if claim.owner and await self._is_alive(claim.owner):
                 return _Start(loss=_IN_USE, ends=True, shared=True)
@@ -298,7 +309,8 @@ class Sessions:
 
 def _session(saved: SavedSession, request: StepRequest, restored: bool = False) -> Session:
     named, adapter = request.session_id is not None, request.model_request.adapter
-    return Session(saved, named, adapter, request.prompt, request.state, request.env_id, restored)
+    prompt = saved.progress.prompt if saved.progress else request.prompt
+    return Session(saved, named, adapter, prompt, request.state, request.env_id, restored)
 
 
 def _log_once(claim: Claim, turn: Turn, robot: Robot) -> None:
