@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -29,6 +30,12 @@ class Slot:
 
 def plain_slot(target: Tensor, shape: tuple[int, ...] | None = None) -> Slot:
     return Slot(shape or tuple(target.shape), lambda tensor: target.copy_(tensor.reshape(target.shape)))
+
+
+def rename(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 class _Progress(tqdm):

@@ -1,7 +1,9 @@
 """Finds a checkpoint's tensors, by name and shape, without reading them."""
 
+import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -81,7 +83,9 @@ def sharded_tensors(checkpoint: Checkpoint, stem: str) -> Tensors:
                 pass
             case _:
                 raise StartupError(f"{index} of {checkpoint.name} has no weight_map")
-    headers = {file: checkpoint.shapes(file) for file in sorted(set(listed.values())) or [f"{stem}.safetensors"]}
+    folder = stem[: stem.rfind("/") + 1]  # an index lists the files beside it
+    files = [f"{folder}{file}" for file in sorted(set(listed.values()))] or [f"{stem}.safetensors"]
+    headers = {file: checkpoint.shapes(file) for file in files}
     tensors: Tensors = {}
     for file, shapes in headers.items():
         if shapes is None:
@@ -110,3 +114,21 @@ def check_tensors(
     if problems:
         more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
         raise StartupError(f"the tensors of {source} do not fit its config: {'; '.join(problems[:4])}{more}")
+
+
+def random_tensors(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    return {name: Stored(shape, partial(_random_tensor, name, shape)) for name, shape in shapes.items()}
+
+
+def _random_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
+    """The same on every run, and scaled so that activations keep their size through the layers."""
+    count = math.prod(shape)
+    # Drawing 23 billion numbers would take minutes, so a large tensor repeats a run of prime length.
+    run = torch.randn(min(count, 65521), generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    if name.endswith("gamma") or (name.endswith("weight") and len(shape) == 1):
+        run = 1 + 0.1 * run
+    elif name.endswith((".weight", ".W")):
+        run /= math.sqrt(shape[1] if name.endswith(".W") else count / shape[0])
+    else:
+        run *= 0.1
+    return run.bfloat16().repeat(-(-count // len(run)))[:count].view(shape)

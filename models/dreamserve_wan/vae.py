@@ -41,9 +41,13 @@ class Vae(nn.Module):
         middle = encoder.mid_block
         for layer in (*encoder.down_blocks, middle.resnets[0], middle.attentions[0], middle.resnets[1]):
             x, length = _apply(layer, x, length)
-        x = _convolve(encoder.conv_out, _activate(encoder.norm_out, x), length)
+        x = _convolve(encoder.conv_out, activate(encoder.norm_out, x), length)
         mean = _extend(self.wan.quant_conv(x), length)[0, : self.sizes.channels]
-        return ((mean - self._mean) / self._std).to(clip.dtype).contiguous()
+        return self.normalize(mean)
+
+    def normalize(self, mean: Tensor) -> Tensor:
+        """The encoder's (..., C, frames, h, w), as the transformer takes it."""
+        return ((mean - self._mean) / self._std).to(mean.dtype).contiguous()
 
     def decode(self, latents: Tensor) -> Tensor:
         """(C, n + 1, h, w) -> (3, 4n + 1, H, W) in [-1, 1]."""
@@ -67,14 +71,18 @@ def _extend(x: Tensor, frames: int, zeros: int = 0) -> Tensor:
 
 def _convolve(conv: nn.Conv3d, x: Tensor, length: int) -> Tensor:
     """A causal 3x3x3 convolution."""
-    x = _extend(x, min(x.shape[2] + 2, length), zeros=2)
+    return convolve_padded(conv, _extend(x, min(x.shape[2] + 2, length), zeros=2))
+
+
+def convolve_padded(conv: nn.Conv3d, x: Tensor) -> Tensor:
+    """The same, of a clip that has the two frames before it in front."""
     if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # For few channels torch would pick a kernel that is ten times slower.
         return torch.mkldnn_convolution(x, conv.weight, conv.bias, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1)
     return F.conv3d(x, conv.weight, conv.bias, padding=(0, 1, 1))
 
 
-def _activate(norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
+def activate(norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
     channels = x.shape[1]
     normed = F.rms_norm(x.movedim(1, -1), (channels,), norm.gamma.flatten(), eps=1e-24 / channels)
     return F.silu(normed, inplace=True).movedim(-1, 1)
@@ -85,8 +93,8 @@ def _apply(layer: nn.Module, x: Tensor, length: int) -> tuple[Tensor, int]:
     if isinstance(layer, wan.WanResidualBlock):
         if layer.conv1 is None:
             return layer.conv_shortcut(x), length
-        inner = _convolve(layer.conv1, _activate(layer.norm1, x), length)
-        inner = _activate(layer.norm2, inner)
+        inner = _convolve(layer.conv1, activate(layer.norm1, x), length)
+        inner = activate(layer.norm2, inner)
         inner = _convolve(layer.conv2, inner, length)
         return inner.add_(_extend(layer.conv_shortcut(x), inner.shape[2])), length
     if isinstance(layer, wan.WanResample):

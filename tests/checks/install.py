@@ -23,7 +23,13 @@ def main():
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone", stderr=subprocess.DEVNULL)
         (wheel,) = Path("dist").glob("*.whl")
         packages = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-        assert packages == {"dreamserve", "dreamserve_client", "dreamserve_dreamzero", "dreamserve_wan"}, packages
+        assert packages == {
+            "dreamserve",
+            "dreamserve_client",
+            "dreamserve_dreamzero",
+            "dreamserve_lingbot",
+            "dreamserve_wan",
+        }, packages
 
         run(sys.executable, "-m", "venv", "venv")
         pip = [Path("venv/bin/pip").absolute(), "--quiet"]

@@ -1,0 +1,1 @@
+"""Robbyant's LingBot-VA, as a model family. Start with model.py."""

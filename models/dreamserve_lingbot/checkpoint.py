@@ -1,0 +1,125 @@
+"""Reads and checks a checkpoint's four folders, without reading any weights."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.errors import StartupError
+from dreamserve.policy import ModelOptions
+from dreamserve_lingbot.nn.network import outline
+from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
+from dreamserve_wan.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
+from dreamserve_wan.section import Section, as_section
+from dreamserve_wan.sizes import TextSizes, VaeSizes
+from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors, sharded_tensors
+
+_WEIGHTS = "diffusion_pytorch_model"
+_UNUSED = re.compile(
+    r"transformer/(patch_embedding|condition_embedder_action\.text_embedder)\.|vae/(decoder|post_quant_conv)\."
+    r"|text_encoder/encoder\.embed_tokens\."
+)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    sizes: Sizes
+    tensors: Tensors  # by folder/name
+    tokenize: Tokenize
+    assumptions: tuple[str, ...] = ()
+
+
+def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
+    folder = "transformer/" if _has(checkpoint, "transformer/config.json") else ""  # or it is that folder itself
+    assumptions: tuple[str, ...] = ()
+    try:
+        own = sharded_tensors(checkpoint, folder + _WEIGHTS)
+    except ShardsAbsent:
+        if not options.dry:
+            raise
+        own, assumptions = {}, ("There are no shards to read, so the tensors are assumed to fit the configs.",)
+    if own and "action_embedder.weight" not in own:
+        raise StartupError(f"{checkpoint.name} has no action_embedder: it is a plain Wan, and not a LingBot-VA")
+
+    base = _find_base(checkpoint, options.base)
+    sizes = _read_sizes(_config(checkpoint, folder), _config(base, "text_encoder/"), _config(base, "vae/"))
+    tensors: Tensors = {}
+    if own:
+        text, vae = sharded_tensors(base, "text_encoder/model"), sharded_tensors(base, f"vae/{_WEIGHTS}")
+        for part, found in (("transformer", own), ("text_encoder", text), ("vae", vae)):
+            tensors |= {f"{part}/{name}": stored for name, stored in found.items()}
+        source = checkpoint.name if base is checkpoint else f"{checkpoint.name} on {base.name}"
+        check_tensors(source, tensors, outline(sizes).shapes, _UNUSED)
+
+    if options.dry:
+        tokenize = word_hasher(sizes.text.vocab)
+    else:
+        tokenize = load_tokenizer(find_tokenizer(options.tokenizer, [base]), sizes.text.vocab)
+    return ModelSpec(sizes.cut(options.layers) if options.layers else sizes, tensors, tokenize, assumptions)
+
+
+def _has(checkpoint: Checkpoint, file: str) -> bool:
+    return checkpoint.find(file) is not None
+
+
+def _find_base(checkpoint: Checkpoint, named: str | None) -> Checkpoint:
+    """Where the text encoder, the VAE and the tokenizer are."""
+    whole = all(_has(checkpoint, f"{folder}/config.json") for folder in ("text_encoder", "vae"))
+    if whole and named:
+        raise StartupError(f"{checkpoint.name} holds all its weights, so --base would have no effect; leave it out")
+    if not (whole or named):
+        raise StartupError(
+            f"{checkpoint.name} lacks text_encoder/ or vae/; give --base the model that it was tuned from, such as "
+            "robbyant/lingbot-va-base"
+        )
+    return Checkpoint(named) if named else checkpoint
+
+
+def _config(checkpoint: Checkpoint, folder: str) -> Section:
+    return as_section(checkpoint, f"{folder}config.json", checkpoint.json(f"{folder}config.json"))
+
+
+def _read_sizes(config: Section, text: Section, vae: Section) -> Sizes:
+    text.require(feed_forward_proj="gated-gelu", relative_attention_max_distance=128, layer_norm_epsilon=1e-6)
+    vae.require(
+        is_residual=True,
+        patch_size=2,
+        z_dim=48,
+        dim_mult=[1, 2, 4, 4],
+        num_res_blocks=2,
+        attn_scales=[],
+        temperal_downsample=[False, True, True],
+    )
+    config.require(patch_size=[1, 2, 2], cross_attn_norm=True, in_channels=48, out_channels=48)
+    config.require(text_dim=text.count("d_model"))
+    heads, head_width = config.count("num_attention_heads"), config.count("attention_head_dim")
+    if head_width // 3 % 2 or head_width % 2:
+        config.fail("attention_head_dim", f"is {head_width}, which does not split into three parts of even width")
+    statistics = {key: vae.get(key, list) for key in ("latents_mean", "latents_std")}
+    for key, values in statistics.items():
+        if len(values) != 48 or not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+            vae.fail(key, "is not a list of 48 numbers")
+    return Sizes(
+        TransformerSizes(
+            dim=heads * head_width,
+            ffn_dim=config.count("ffn_dim"),
+            layers=config.count("num_layers"),
+            heads=heads,
+            freq_dim=config.count("freq_dim"),
+            action_dim=config.count("action_dim"),
+            eps=config.get("eps", float, 1e-6),
+        ),
+        TextSizes(
+            vocab=text.count("vocab_size"),
+            dim=text.count("d_model"),
+            attention_dim=text.count("num_heads") * text.count("d_kv"),
+            ffn_dim=text.count("d_ff"),
+            heads=text.count("num_heads"),
+            layers=text.count("num_layers"),
+            buckets=text.count("relative_attention_num_buckets"),
+        ),
+        VaeSizes(
+            wan22=True, dim=vae.count("base_dim"), decoder_dim=vae.count("decoder_base_dim", vae.count("base_dim"))
+        ),
+        *map(tuple, statistics.values()),
+    )

@@ -1,0 +1,127 @@
+"""The transformer's passes. Each reads and writes fixed addresses only, so that it can be captured as a CUDA graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamserve_lingbot.cache import BRANCHES, Cache, CacheLayout
+from dreamserve_lingbot.nn.graphs import Graphs
+from dreamserve_lingbot.nn.positions import Positions
+from dreamserve_lingbot.nn.transformer import Context, Modality, Transformer
+from dreamserve_wan.history import History
+from dreamserve_wan.layers import Rotary
+from dreamserve_wan.sizes import TEXT_ROWS
+
+Stream = Literal["video", "actions"]
+
+
+class Pass(NamedTuple):
+    """All that a graph is specific to."""
+
+    stream: Stream
+    branches: int
+    place: int
+    commit: bool = False  # only its keys and values are wanted
+    sees_evicted: bool = False  # the actions of the chunk that has just left the ring
+
+
+@dataclass(frozen=True)
+class _Buffers:
+    modality: Modality
+    tokens: Tensor  # (T, channels)
+    time: Tensor  # (7, F, 1, D)
+    rotary: Tensor
+    flows: Tensor  # (B, T, channels) float32
+    clean: Tensor  # timestep 0, embedded alone: in a batch, its rounding would depend on the request's schedule
+
+
+class Passes:
+    def __init__(self, transformer: Transformer, layout: CacheLayout) -> None:
+        self._transformer, self._layout, sizes, embodiment = transformer, layout, layout.sizes, layout.embodiment
+        like = transformer.scale_shift_table
+        self._positions = Positions(embodiment, sizes.dim // sizes.heads, like.device)
+        self._rows = {"video": slice(embodiment.video_tokens), "actions": slice(embodiment.video_tokens, None)}
+        self._context = [Context(*like.new_zeros(2, BRANCHES, TEXT_ROWS, sizes.dim)) for _ in transformer.layers]
+        self.graphs: Graphs[Pass] = Graphs()
+
+        def buffers(stream: Stream, modality: Modality, tokens: int) -> _Buffers:
+            clean = modality.embed_times(modality.sinusoids(torch.zeros(1)).to(like.device))[0]
+            shape = (tokens, modality.embed.in_features)
+            time = clean.repeat(1, embodiment.frames, 1, 1)
+            rotary = self._positions.table(0)[:, self._rows[stream]].contiguous()
+            return _Buffers(modality, like.new_zeros(shape), time, rotary, clean.new_zeros(BRANCHES, *shape), clean)
+
+        self._buffers = {
+            "video": buffers("video", transformer.video, embodiment.video_tokens),
+            "actions": buffers("actions", transformer.actions, embodiment.action_tokens),
+        }
+
+    def set_text(self, text: Tensor) -> None:
+        self._transformer.project_text(text, self._context)
+
+    def set_chunk(self, chunk: int) -> None:
+        table = self._positions.table(chunk)
+        for stream, buffers in self._buffers.items():
+            buffers.rotary.copy_(table[:, self._rows[stream]])
+
+    def of_commit(self, chunk: int) -> tuple[Pass, Pass]:
+        place = self._layout.place_of(chunk)
+        return Pass("video", BRANCHES, place, commit=True), Pass("actions", BRANCHES, place, commit=True)
+
+    def of_prediction(self, chunk: int, video_branches: int, action_branches: int) -> tuple[Pass, Pass, Pass]:
+        """Denoising video; imagining it, in the branches that the actions read; and denoising actions."""
+        place, evicted = self._layout.place_of(chunk), chunk > self._layout.ring_places
+        return (
+            Pass("video", video_branches, place, sees_evicted=evicted),
+            Pass("video", action_branches, place, commit=True, sees_evicted=evicted),
+            Pass("actions", action_branches, place),
+        )
+
+    def run(self, kind: Pass, cache: Cache, tokens: Tensor, time: Tensor | None = None, given: bool = False) -> Tensor:
+        """The flows, until the next pass. Without `time` the tokens are clean, and with `given` frame 0's are."""
+        buffers = self._buffers[kind.stream]
+        buffers.tokens.copy_(tokens)
+        buffers.time.copy_(buffers.clean if time is None else time)
+        if given:
+            buffers.time[:, :1] = buffers.clean
+        if not self.graphs.replay(kind, cache.places.keys[0]):
+            self._forward(kind, cache)
+        return buffers.flows
+
+    def capture(self, cache: Cache, video_branches: int, action_branches: int) -> None:
+        """The passes of every chunk, for this guidance. Under another, some run without a graph."""
+
+        def kinds() -> Iterator[Pass]:
+            for chunk in range(self._layout.ring_places + 2):
+                yield from (*self.of_commit(chunk), *self.of_prediction(chunk, video_branches, action_branches))
+
+        def scramble(kind: Pass, seed: int) -> list[Tensor]:
+            """Gives the pass other inputs, and returns what it writes."""
+            buffers, written = self._buffers[kind.stream], cache.place(kind.place)
+            generator = torch.Generator(buffers.tokens.device).manual_seed(seed)
+            for tensor in (buffers.tokens, buffers.time, buffers.flows, *self._context[0], *written):
+                tensor.normal_(std=0.5, generator=generator)
+            self.set_chunk(seed)
+            return [buffers.flows, *written]
+
+        pool = cache.places.keys[0]
+        self.graphs.capture(dict.fromkeys(kinds()), pool, lambda kind: self._forward(kind, cache), scramble)
+
+    def _forward(self, kind: Pass, cache: Cache) -> None:
+        buffers, embodiment, rows = self._buffers[kind.stream], self._layout.embodiment, slice(kind.branches)
+        before = kind.place * embodiment.chunk_tokens + (self._rows[kind.stream].start or 0)
+        flows = self._transformer(
+            buffers.modality,
+            buffers.tokens,
+            buffers.time,
+            Rotary(*buffers.rotary),
+            [Context(keys[rows], values[rows]) for keys, values in self._context],
+            History(cache.places, BRANCHES, rows, before),
+            following=embodiment.action_tokens if kind.sees_evicted else 0,
+            commit=kind.commit,
+        )
+        if flows is not None:
+            buffers.flows[rows] = flows

@@ -1,0 +1,138 @@
+"""LingBot-VA as the engine sees it."""
+
+import logging
+from dataclasses import replace
+from types import MappingProxyType
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dreamserve.checkpoint import Checkpoint
+from dreamserve.policy import (
+    Adapter,
+    Arrays,
+    BlockNeed,
+    Footprint,
+    ModelOptions,
+    Picture,
+    Placement,
+    Policy,
+    Request,
+    View,
+)
+from dreamserve.recipe import defaults
+from dreamserve.robot import Observation
+from dreamserve_lingbot import journal as journals
+from dreamserve_lingbot.cache import CacheLayout
+from dreamserve_lingbot.checkpoint import ModelSpec, read_spec
+from dreamserve_lingbot.memory import working_bytes
+from dreamserve_lingbot.model import LingBot
+from dreamserve_lingbot.nn.network import outline
+from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
+from dreamserve_lingbot.nn.streams import Streams, stretch
+from dreamserve_lingbot.robot.embodiment import read_embodiment
+from dreamserve_lingbot.robot.settings import read_settings
+from dreamserve_lingbot.sampling import read_recipe
+from dreamserve_wan.loader import parameter_bytes
+from dreamserve_wan.prompts import token_ids, word_hasher
+from dreamserve_wan.sizes import TextSizes, VaeSizes
+from dreamserve_wan.tensors import random_tensors
+
+log = logging.getLogger(__name__)
+
+_QUICK = MappingProxyType({"num_inference_steps": 1, "action_num_inference_steps": 1})
+_ENCODING_WORK = 0.5  # of one step's pictures, in commits: counted at the released size
+
+
+def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
+    return LingBotPolicy(read_spec(checkpoint, options), options)
+
+
+def random_lingbot(options: ModelOptions) -> Policy:
+    """The released shape on random weights, for RoboTwin unless another robot is named."""
+    sizes = Sizes(TransformerSizes(), TextSizes(), VaeSizes(True, dim=160, decoder_dim=256), (0.0,) * 48, (1.0,) * 48)
+    sizes = sizes.cut(options.layers) if options.layers else sizes
+    spec = ModelSpec(sizes, random_tensors(outline(sizes).shapes), word_hasher(sizes.text.vocab))
+    policy = LingBotPolicy(spec, replace(options, embodiment=options.embodiment or "robotwin"))
+    policy.trained, policy.supports = False, policy.supports - {"tokenizer", "base"}
+    return policy
+
+
+class LingBotPolicy(Policy):
+    supports = frozenset({"embodiment", "tokenizer", "base", "noise", "layers", "attention"})
+    quick_sampling = _QUICK
+    # Commits have both branches, so these are the passes that the defaults may never meet.
+    warm_up_sampling = ({**_QUICK, "video_exec_step": -1, "guidance_scale": 1.0, "action_guidance_scale": 1.0},)
+
+    def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
+        self.spec, self._options, self.assumptions = spec, options, spec.assumptions
+        name, settings = read_settings(options.embodiment)
+        self.embodiment = read_embodiment(name, settings, spec.sizes.transformer.action_dim)
+        self.robots, self.recipe = {None: self.embodiment.robot}, read_recipe(settings)
+        state_shapes = Streams(outline(spec.sizes).vae, self.embodiment).shapes
+        self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)
+
+    def footprint(self, placement: Placement) -> Footprint:
+        sizes, network = self.spec.sizes, outline(self.spec.sizes, placement.dtype)
+        full = self.layout.blocks(self.embodiment.cached_chunks)
+        return Footprint(
+            weight_bytes=parameter_bytes(network),
+            working_bytes=working_bytes(sizes, self.layout, placement.dtype.itemsize),
+            layers=sizes.transformer.layers,
+            block_tokens=self.embodiment.chunk_tokens,
+            width=sizes.transformer.dim,
+            window_blocks=full.total,
+            resting_blocks=full.kept,
+            offloadable="the text encoder",
+            offloadable_bytes=parameter_bytes(network.text),
+            contiguous=True,
+        )
+
+    def begin(self, prompt: str, adapter: Adapter) -> Arrays:
+        return {"tokens": token_ids(prompt, self.spec.tokenize)}
+
+    def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
+        clips = map(_smaller_form, observation.frames, self.embodiment.tiles)
+        inputs = {f"pictures.{camera}": clip for camera, clip in enumerate(clips)}
+        if observation.executed is not None:
+            inputs["actions"] = self.embodiment.normalize(observation.executed)
+        return inputs
+
+    def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
+        chunk = journals.next_chunk(journal)
+        work = max(chunk - 1, 0) + _ENCODING_WORK * len(journals.remembered_steps(journal))
+        return replace(self.layout.blocks(chunk), rebuild_work=work)
+
+    def load(self, placement: Placement) -> LingBot:
+        if not self._options.dry:
+            self._log_robot()
+        return LingBot(self.spec, self.layout, defaults(self.recipe), placement, self._options)
+
+    def picture(self, request: Request) -> Picture | None:
+        clips, tiles = journals.cameras_of(request.inputs), self.embodiment.tiles
+        if not len(clips[0]):
+            return None
+        canvas = Image.new("RGB", self.embodiment.size[::-1])
+        for clip, tile in zip(clips, tiles, strict=True):
+            newest = Image.fromarray(clip[-1].astype(np.uint8, copy=False))
+            canvas.paste(newest.resize((tile.width, tile.height), Image.Resampling.NEAREST), (tile.left, tile.top))
+        return Picture(np.asarray(canvas), tiles)
+
+    def _log_robot(self) -> None:
+        embodiment = self.embodiment
+        cameras = ", ".join(f"{tile.camera} at {tile.height}x{tile.width}" for tile in embodiment.tiles)
+        ends = np.array([[-1.0], [1.0]]).repeat(len(embodiment.low), 1)
+        low, high = embodiment.denormalize(ends).round(4).tolist()
+        log.info("%s: the cameras are %s", embodiment.name, cameras)
+        log.info(
+            "%s: channels %s are scaled to %s .. %s, and not clipped", embodiment.name, embodiment.channels, low, high
+        )
+
+
+def _smaller_form(clip: np.ndarray, tile: View) -> np.ndarray:
+    """The journal keeps a hundred pictures, so a large one is stretched here, and not on the device."""
+    if clip.shape[1] * clip.shape[2] <= 4 * tile.height * tile.width:
+        return clip
+    stretched = [stretch(torch.tensor(picture[None]), (tile.height, tile.width)) for picture in clip]
+    return torch.cat(stretched).permute(0, 2, 3, 1).contiguous().numpy()

@@ -1,0 +1,1 @@
+"""The robot, which no checkpoint describes."""
