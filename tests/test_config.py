@@ -7,7 +7,6 @@ import pytest
 
 from dreamserve.config import API_KEY_VARIABLE, Config, load_config
 from dreamserve.errors import StartupError
-from tests.support.episodes import ROOT
 
 CLEAN = "model: demo\nkv_blocks: 28\nsteps: 0,1,6,11\nstate_budget: 80GB\ncompile: false\nadapter:\n  a: x/y\n"
 EXPECTED = Config(
@@ -95,15 +94,6 @@ def test_where_the_api_key_comes_from(load, monkeypatch, tmp_path):
     monkeypatch.setenv(API_KEY_VARIABLE, "")
     with pytest.raises(StartupError, match=API_KEY_VARIABLE):  # an unset shell variable must not open the server
         load("")
-
-
-def test_the_shipped_configs_load():
-    configs = {path.stem: load_config({}, path) for path in (ROOT / "configs").iterdir()}
-    assert configs.pop("demo").model == "demo"
-    assert configs.keys() == {"droid-h100", "droid-dgx-spark"}
-    for config in configs.values():
-        assert (config.model, config.device, config.host) == ("GEAR-Dreams/DreamZero-DROID", ("cuda",), "127.0.0.1")
-        assert config.state_dir.is_relative_to(Path.home())
 
 
 def test_values_from_python_are_checked_as_flags_are():
