@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
+
+from dreamserve_dreamzero.robot.resize import resize
 
 FRAMES_PER_CALL = 4
 
@@ -69,11 +69,7 @@ class Layout:
         return canvas
 
     def _resize(self, frame: np.ndarray) -> np.ndarray:
-        # The same float32 operations as in training: the truncation at the end turns any other rounding into a level.
         full_height, full_width = frame.shape[:2]
         height, width = int(full_height * self.crop), int(full_width * self.crop)
         top, left = round((full_height - height) / 2), round((full_width - width) / 2)
-        planes = frame[top : top + height, left : left + width].transpose(2, 0, 1)
-        pixels = torch.from_numpy(planes.astype(np.float32, order="C")).div_(255)
-        resized = F.interpolate(pixels[None], (self.view_height, self.view_width), mode="bilinear", antialias=True)
-        return resized[0].mul_(255).numpy().astype(np.uint8)
+        return resize(frame[top : top + height, left : left + width], (self.view_height, self.view_width))
