@@ -78,6 +78,9 @@ class Config:
     max_sessions: int = _setting(
         parsers.whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True
     )
+    journal_budget: int | None = _setting(
+        parse_bytes, "the most that their journals may hold (default: 10GB, or 10MB a session if that is more)"
+    )
     step_timeout: int | None = _setting(parsers.whole_number(1), "seconds until a step is hung (default: from warm-up)")
     replicas: int | None = _setting(parsers.whole_number(1), "run this many copies of the model on Ray")
 
@@ -127,6 +130,10 @@ class Config:
     @property
     def model_name(self) -> str:
         return self.model or "demo"
+
+    @property
+    def max_journal_bytes(self) -> int:
+        return max(10**10, 10**7 * self.max_sessions) if self.journal_budget is None else self.journal_budget
 
     @property
     def model_options(self) -> ModelOptions:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +31,10 @@ class Journal:
     # Blocks are reused only for the journal with their tag. A step number would not do: a step can run twice, with
     # different observations, if its first result was discarded.
     tag: str = field(default_factory=_unique)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(getattr(array, "nbytes", 0) for array in self.arrays.values())
 
     def followed_by(self, arrays: Arrays) -> "Journal":
         return Journal(self.identity, arrays, self.step + 1, self.episode)

@@ -38,7 +38,7 @@ class Engine:
             if self.store:
                 self.store.close()
             raise
-        self.sessions = Sessions(config.max_sessions, self.store, backend.release)
+        self.sessions = Sessions(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
         self._loading_ended: Future[None] = Future()  # in success, in failure or by a stop
         for outcome in (backend.ready, backend.failed):
             outcome.add_done_callback(self._end_loading)
@@ -96,6 +96,11 @@ class Engine:
                 "block_bytes": backend.block_bytes,
             },
             "sessions": {"count": len(self.sessions.table.sessions), "max": self.config.max_sessions},
+            "journals": {
+                "bytes": self.sessions.table.journal_bytes(),
+                "budget_bytes": self.sessions.table.budget,
+                "evicted": counts["over_budget"],
+            },
             "queue": {"waiting": backend.queued, "running": backend.running},
             "waiting_by_priority": {priority: waiting[priority] for priority in PRIORITIES},
             "interruptions": self.backend.interruptions,

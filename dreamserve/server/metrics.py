@@ -41,8 +41,10 @@ class Metrics:
         status, gauge, counter = self._status(), GaugeMetricFamily, CounterMetricFamily
         pool = status["pool"]
         blocks = {"free": pool["blocks_free"], "held": pool["blocks_total"] - pool["blocks_free"]}
+        evictions = status["evictions"] | {"bytes": status["journals"]["evicted"]}
         yield gauge("dreamserve_healthy", "1 while a step would be served", status["problem"] is None)
         yield gauge("dreamserve_sessions", "Sessions in memory", status["sessions"]["count"])
+        yield gauge("dreamserve_journal_bytes", "The size of their journals", status["journals"]["bytes"])
         yield gauge("dreamserve_connections", "Open sockets", status["connections"])
         yield gauge("dreamserve_pool_block_bytes", "The size of a block", pool["block_bytes"])
         yield _labelled(gauge, "pool_blocks", "Blocks of the KV pool", "state", blocks)
@@ -52,7 +54,7 @@ class Metrics:
             "dreamserve_interruptions", "Steps that gave way to one of high priority", status["interruptions"]
         )
         yield _labelled(counter, "steps", "Steps, by what became of their history", "outcome", status["steps"])
-        yield _labelled(counter, "evictions", "Evictions of blocks and of sessions", "cause", status["evictions"])
+        yield _labelled(counter, "evictions", "Evictions of blocks and of sessions", "cause", evictions)
         yield _labelled(counter, "refusals", "Requests refused", "cause", status["refusals"])
         if stored := status["state_dir"]:
             yield gauge("dreamserve_state_bytes", "The size of the state folder", stored["bytes"])

@@ -26,6 +26,7 @@ from dreamserve.step import Journal, ResetRequest, StepRequest, StepResult
 log = logging.getLogger(__name__)
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
+_OVER_BUDGET = "it was evicted to free memory; raise --journal-budget, or set --state-dir and its budget"
 _IN_USE = "another live connection was using its id; give each robot its own"
 _SHARED = "two robots have used its id, and this connection could be either; give each robot its own"
 
@@ -64,10 +65,12 @@ class Turn:
 
 
 class Sessions:
-    def __init__(self, max_sessions: int, store: SessionStore | None, release: Callable[[str], None]) -> None:
+    def __init__(
+        self, max_sessions: int, journal_budget: int, store: SessionStore | None, release: Callable[[str], None]
+    ) -> None:
         """`release` is told of each episode whose blocks are no longer wanted."""
-        self.table = SessionTable(max_sessions)
-        self.counts: Counter[str] = Counter()  # steps by their history, "retried", and "evicted"
+        self.table = SessionTable(max_sessions, journal_budget)
+        self.counts: Counter[str] = Counter()  # steps by their history, "retried", "evicted" and "over_budget"
         self._store, self._release = store, release
         self._lines: dict[str, _Line] = {}
 
@@ -235,7 +238,9 @@ class Sessions:
             raise Refusal(message, "stored_format") from None
         if saved:
             return _session(saved, request, restored=True), None
-        return None, _EVICTED if key in self.table.claims and self.table.claims[key].lost else None
+        if (claim := self.table.claims.get(key)) and claim.lost:
+            return None, _OVER_BUDGET if claim.over_budget else _EVICTED
+        return None, None
 
     async def _save(self, store: SessionStore, key: str, saved: SavedSession, last: Session | None) -> None:
         live = {*self.table.sessions, *self._lines}
@@ -292,9 +297,9 @@ class Sessions:
         return [deletion for deletion in deletions if deletion]
 
     def _evict_excess(self) -> None:
-        for session in self.table.evict_excess(busy=self._lines):
+        for session, over_budget in self.table.evict_excess(busy=self._lines):
             self._release(session.journal.episode)
-            self.counts["evicted"] += 1
+            self.counts["over_budget" if over_budget else "evicted"] += 1
 
     def _end(self, key: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
         """Takes effect at once. The result, if any, is the deletion of the session's file."""

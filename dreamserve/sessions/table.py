@@ -46,21 +46,23 @@ class Claim:
     owner: SessionOwner | None = None  # the open connection whose request was accepted last
     shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
     lost: bool = False  # its history went without its robot asking
+    over_budget: bool = False  # and it went for the journals' size
     unnamed: bool = False  # it ends with its owner
     env_id: str | None = None  # of the last request that was accepted
     noted: set[str] = field(default_factory=set)  # what has been logged of its requests
 
 
 class SessionTable:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, budget: int) -> None:
+        self.capacity, self.budget = capacity, budget  # sessions, and the bytes of their journals
         self.sessions: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         self.claims: OrderedDict[str, Claim] = OrderedDict()  # likewise
 
     def put(self, key: str, session: Session) -> None:
         self.sessions[key] = session
         self.sessions.move_to_end(key)
-        self.claim(key).lost = False
+        claim = self.claim(key)
+        claim.lost = claim.over_budget = False
         session.used_at = time.monotonic()
 
     def claim(self, key: str) -> Claim:
@@ -83,15 +85,26 @@ class SessionTable:
             if not (claim.shared or claim.lost or key in self.sessions):
                 del self.claims[key]
 
-    def evict_excess(self, busy: Container[str]) -> list[Session]:
-        """By last use, but each open connection's newest goes last. Busy ones never go, so the count can run over."""
-        excess = len(self.sessions) - self.capacity
-        if excess <= 0:
+    def journal_bytes(self) -> int:
+        return sum(session.journal.nbytes for session in self.sessions.values())
+
+    def evict_excess(self, busy: Container[str]) -> list[tuple[Session, bool]]:
+        """By last use, but each open connection's newest goes last. Busy ones never go, so both bounds can run over.
+
+        Returns the sessions, each with whether it went for the budget and not for the count.
+        """
+        held, evicted = self.journal_bytes(), []
+        if len(self.sessions) <= self.capacity and held <= self.budget:
             return []
-        victims = sorted((key for key in self.sessions if key not in busy), key=self._is_newest)[:excess]
-        for key in victims:
-            self.claim(key).lost = True
-        return [self.sessions.pop(key) for key in victims]
+        for key in sorted((key for key in self.sessions if key not in busy), key=self._is_newest):
+            few_enough = len(self.sessions) <= self.capacity
+            if few_enough and held <= self.budget:
+                break
+            claim = self.claim(key)
+            claim.lost, claim.over_budget = True, few_enough
+            evicted.append((session := self.sessions.pop(key), few_enough))
+            held -= session.journal.nbytes
+        return evicted
 
     def _is_newest(self, key: str) -> bool:
         owner = self.owner_of(key)

@@ -1,4 +1,4 @@
-"""The bound on the number of sessions."""
+"""The bounds on the number of sessions, and on their size."""
 
 from dreamserve.sessions import table
 from tests.support.servers import Gate, wait_for
@@ -43,3 +43,28 @@ def test_only_so_many_evictions_are_remembered(serve, chunks, monkeypatch):
     histories = [chunks.play(robot, [0], session_id=name)[0] for name in "abcdac"]
     assert histories == ["new"] * 5 + ["lost"]
     assert len(server.engine.sessions.table.claims) <= 4
+
+
+def test_journals_are_bounded_by_bytes_too(serve, chunks, caplog):
+    server = serve(journal_budget="600KB")  # two journals of 240 KB
+    robot = server.robot()
+    for name in "abc":
+        chunks.play(robot, [0], session_id=name)
+    status, held = server.status(), server.engine.sessions.table.sessions.values()
+    size = sum(array.nbytes for session in held for array in session.journal.arrays.values())
+    assert ids(server) == {"b", "c"} and server.blocks_held() == 4 and status["evictions"]["count"] == 0
+    assert status["journals"] == {"bytes": size, "budget_bytes": 600_000, "evicted": 1}
+    metrics = server.http("/metrics")[1].decode()
+    assert f"dreamserve_journal_bytes {size}.0" in metrics and 'evictions_total{cause="bytes"} 1.0' in metrics
+    assert chunks.play(robot, [0], session_id="a") == ["lost"] and "raise --journal-budget" in caplog.text
+
+
+def test_a_session_over_the_whole_budget_is_served_and_comes_back_from_disk(serve, chunks, tmp_path):
+    server = serve(journal_budget="1B", state_dir=tmp_path)
+    robot = server.robot()
+    assert chunks.play(robot, [0, 1], session_id="a") + chunks.play(robot, [0], session_id="b") == [
+        "new",
+        "kept",
+        "new",
+    ]
+    assert ids(server) == {"b"} and chunks.play(robot, [2], session_id="a") == ["rebuilt"]
