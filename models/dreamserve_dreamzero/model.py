@@ -24,9 +24,11 @@ from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.window import Window
 from dreamserve_wan.attention import choose_kernel, preferring
 from dreamserve_wan.compilation import Compiler
+from dreamserve_wan.layers import wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
 from dreamserve_wan.prompts import token_ids
-from dreamserve_wan.quantization.fp8 import probe_fp8
+from dreamserve_wan.quantization.linears import QUANTIZED
+from dreamserve_wan.quantization.tuning import tune_linears
 
 _WINDOW_ARRAYS = ("image", "condition", "latents")
 
@@ -37,18 +39,21 @@ class DreamZero(Model):
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._cpu_noise, dry = options.noise == "cpu" or device.type != "cuda", options.dry
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
-        if placement.fp8 and not dry:
-            probe_fp8(device)
         window, sizes = self._variants[None].window, self._sizes.transformer
         # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
         queries = window.chunk_frames * window.frame_tokens + 25
         shape = queries, queries + window.max_context * window.frame_tokens
         self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
-        self.kernel_choices = {"attention": self._attention}
+        self.network = Network(spec.sizes, dtype, placement.precision)
+        rows = len(self._guidance.held) * queries
+        linears = {} if dry else tune_linears(self.network.transformer.blocks, rows, placement)
+        self.kernel_choices = {"attention": self._attention, **linears}
 
-        self.network = Network(spec.sizes, dtype, placement.fp8)
         self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)
         self._load(spec, placement, dry)
+        if wants_pairs_apart(device):
+            for layer in self.network.transformer.layers:
+                layer.self_attn.separate_pairs(sizes.dim // sizes.heads)
         self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, spec.tokenize)).to(device)
         self._positions = {
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
@@ -203,7 +208,7 @@ def _identity(spec: ModelSpec, name: Adapter, placement: Placement, *weights: di
     cameras = [(c.key, *(c.other_sizes[0] if c.other_sizes else (c.height, c.width))) for c in robot.cameras]
     return digest(
         weights,
-        "fp8" if placement.fp8 else f"{8 * placement.dtype.itemsize}-bit",
+        placement.precision if placement.precision in QUANTIZED else f"{8 * placement.dtype.itemsize}-bit",
         (transformer.heads, transformer.eps),
         (window.calls, window.chunk_frames, window.clip_frames, window.height, window.width, robot.horizon),
         (layout.crop, layout.boxes, cameras),

@@ -43,7 +43,7 @@ def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
 class DreamZeroPolicy(Policy):
     supports = frozenset(
         {"steps", "tokenizer", "embodiment", "prompt_template", "layout", "base", "adapters", "noise", "layers"}
-        | {"attention", "fp8", "ranks", "return_video"}
+        | {"attention", "fp8", "nvfp4", "ranks", "return_video"}
     )
     # A pass with both branches and a pass with one, whatever the defaults are.
     warm_up_sampling = ({"steps": (0, 1), "guidance_scale": 5.0},)
@@ -58,7 +58,7 @@ class DreamZeroPolicy(Policy):
 
     def footprint(self, placement: Placement) -> Footprint:
         sizes, variants = self.spec.sizes, self.spec.variants
-        network = outline(sizes, placement.dtype, placement.fp8)
+        network = outline(sizes, placement.dtype, placement.precision)
         window, branches = variants[None].window, _BRANCHES // placement.ranks
         horizon = max(robot.horizon for robot in self.robots.values())
         adapter_bytes = Adapters(copy.deepcopy(network.transformer), variants).added_bytes if len(variants) > 1 else 0

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 
 from dreamserve.errors import CompileError, one_line
@@ -23,7 +23,16 @@ INDUCTOR_OPTIONS: dict[str, str | int | bool | Callable[..., Any]] = {
     "deterministic": True,  # a reduction's block size and warps set the order of its sum
     "shape_padding": False,  # or torch 2.13 pads a matmul wherever its disk cache says that this was once faster
     "triton.autotune_pointwise": False,  # so that every kernel has one binary
+    # Memory is slower than arithmetic. By default, activations are stored halfway through being turned or quantised.
+    "realize_opcount_threshold": 100,
+    "realize_reads_threshold": 16,
+    "realize_acc_reads_threshold": 32,
 }
+
+
+def stored(x: Tensor) -> Tensor:
+    """The same tensor. Compiled code writes it to memory here, once, and does not work it out again for each use."""
+    return x.as_strided(x.shape, x.stride())
 
 
 class Compiler:

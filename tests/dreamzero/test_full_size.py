@@ -27,6 +27,7 @@ from tests.support.episodes import DROID, REFERENCE, needs_reference
 
 BFLOAT16 = Placement(torch.device("meta"), torch.bfloat16)
 FP8 = Placement(torch.device("meta"), torch.bfloat16, fp8=True)
+NVFP4 = Placement(torch.device("meta"), torch.bfloat16, nvfp4=True)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("placement", [BFLOAT16, FP8], ids=["bfloat16", "fp8"])
+@pytest.mark.parametrize("placement", [BFLOAT16, FP8, NVFP4], ids=["bfloat16", "fp8", "nvfp4"])
 def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy, placement):
     calls = costliest_window(policy, placement)
     assert len(calls) == 4
@@ -77,6 +78,15 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
         assert set(call.uploads) <= {"upload", "text"} and set(call.waits) == {"video", "download"}
     peak, planned = max(max(call.peak_bytes.values()) for call in calls), policy.footprint(placement).working_bytes
     assert planned / 2 < peak < planned
+    # Six linear layers in each of 40 blocks, in each of 8 passes.
+    formats = {"bfloat16": {}, "fp8": {"float8_e4m3fn": 6}, "nvfp4": {"float8_e4m3fn": 1, "float4_e2m1fn_x2": 5}}
+    products = {("denoise", name): count * 40 * 8 for name, count in formats[placement.precision].items()}
+    for call in calls:
+        assert {key: count for key, count in call.scaled_products.items() if key[0] == "denoise"} == products
+
+
+def test_the_weights_take_under_23_and_a_half_gib_in_nvfp4(policy):
+    assert 22 << 30 < policy.footprint(NVFP4).weight_bytes < 23.5 * (1 << 30)
 
 
 @pytest.mark.slow

@@ -3,23 +3,10 @@
 import numpy as np
 import pytest
 
-from dreamserve.step import Journal
 from dreamserve_dreamzero.nn import transformer
-from tests.support.checkpoints import make_runner, prepare, run_step
+from tests.support.checkpoints import make_runner
 from tests.support.episodes import DROID, episode
-
-
-def take_turns(runner, episodes):
-    """Each robot's actions."""
-    journals = [Journal(runner.model.identities[None]) for _ in episodes]
-    actions = [[] for _ in episodes]
-    for requests in zip(*episodes, strict=True):
-        for robot, request in enumerate(requests):
-            result = run_step(runner, journals[robot], prepare(runner.policy, request))
-            assert result.history == "kept"
-            journals[robot] = result.journal
-            actions[robot].append(result.actions)
-    return actions
+from tests.support.turns import take_turns
 
 
 @pytest.fixture

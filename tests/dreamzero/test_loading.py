@@ -163,7 +163,8 @@ def test_the_identity_follows_the_bytes_and_the_precision_but_not_the_path(folde
     assert identity(folder, steps=5) == original
     with editing_tensors(folder) as tensors:
         tensors[KEY][0, 0] += 0.125
-    assert len({original, identity(folder), identity(DROID, dtype="bfloat16"), identity(DROID, dtype="fp8")}) == 4
+    others = [identity(DROID, dtype=dtype) for dtype in ("bfloat16", "fp8", "nvfp4")]
+    assert len({original, identity(folder), *others}) == 5
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class Tally:
     uploads: Counter[str] = field(default_factory=Counter)
     waits: Counter[str] = field(default_factory=Counter)  # times that the host needed a result from the device
     peak_bytes: Counter[str] = field(default_factory=Counter)  # allocated since the dry run began
+    scaled_products: Counter[tuple[str, str]] = field(default_factory=Counter)  # by stage and the operands' format
 
 
 class DryRun(WorkCounter):
@@ -59,6 +60,10 @@ class DryRun(WorkCounter):
         if name in _ONE_DTYPE and len(dtypes := {t.dtype for t in tensors if t.is_floating_point()}) > 1:
             raise DryRunError(f"{func} mixes {sorted(map(str, dtypes))} in the stage {self._stage!r}")
 
+        if name == "_scaled_mm":
+            _check_scaled_product(*args[:2])
+            self.tally.scaled_products[self._stage, str(args[0].dtype).removeprefix("torch.")] += 1
+
         result = super().__torch_dispatch__(func, types, args, kwargs)
         flops = self.flops - before
         if isinstance(result, Tensor) and result.is_meta:
@@ -85,6 +90,13 @@ class DryRun(WorkCounter):
 
     def _freed(self, storage):
         self._live_bytes -= self._live.pop(storage)
+
+
+def _check_scaled_product(x, weight):
+    if not (x.is_contiguous() and weight.T.is_contiguous() and x.dtype == weight.dtype):
+        raise DryRunError("CUDA's scaled product takes rows by columns, of one format")
+    if weight.shape[0] % 16 or weight.shape[1] % 16:
+        raise DryRunError(f"CUDA's scaled product takes multiples of 16, not {tuple(weight.shape)}")
 
 
 def count_window(policy, placement, rebuild=False, video=False):

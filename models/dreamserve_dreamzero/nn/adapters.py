@@ -13,6 +13,7 @@ from dreamserve_dreamzero.checkpoint.weights import PREFIX
 from dreamserve_dreamzero.nn.network import linear_layers, robot_slots
 from dreamserve_dreamzero.nn.transformer import Transformer
 from dreamserve_wan.loader import Reader, fill, parameter_bytes
+from dreamserve_wan.quantization.linears import AnyLinear
 
 
 def _adapted_layers(
@@ -36,7 +37,8 @@ class Adapters:
         self._active: Adapter = None
         for path, weights, rank in _adapted_layers(transformer, variants):
             base = transformer.get_submodule(path)
-            outputs, inputs = base.get_parameter("weight").shape
+            assert isinstance(base, AnyLinear)
+            outputs, inputs = base.out_features, base.in_features
             zeros = transformer.head_modulation.new_zeros
             rank *= len(weights)
             layer = LoraLinear(base, zeros(len(variants), rank, inputs), zeros(len(variants), outputs, rank))

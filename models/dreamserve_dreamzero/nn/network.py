@@ -5,22 +5,24 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dreamserve_dreamzero.checkpoint.sizes import Sizes
 from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
 from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.transformer import RobotLayers, Transformer
 from dreamserve_wan.loader import Slot, plain_slot
-from dreamserve_wan.quantization.fp8 import Fp8Linear, quantize, use_fp8
+from dreamserve_wan.quantization.linears import AnyLinear, quantize_linears, weight_slot
 from dreamserve_wan.text import TextEncoder
 from dreamserve_wan.vae import Vae
+
+KEPT_IN_FP8 = ("self_attn.qkv",)  # under nvfp4, as in DreamZero's paper
 
 
 class Network(nn.Module):
     """Built on the meta device, so that it costs no memory until `allocate`."""
 
-    def __init__(self, sizes: Sizes, dtype: torch.dtype, fp8: bool = False) -> None:
+    def __init__(self, sizes: Sizes, dtype: torch.dtype, precision: str = "") -> None:
         super().__init__()
         self.sizes = sizes
         with torch.device("meta"):
@@ -29,8 +31,7 @@ class Network(nn.Module):
             self.image = ImageEncoder(sizes.image)
             self.vae = Vae(sizes.vae)
         self.to(dtype).eval().requires_grad_(False)
-        if fp8:
-            use_fp8(self.transformer.blocks)
+        quantize_linears(self.transformer.blocks, precision, KEPT_IN_FP8)
 
     def allocate(self, device: torch.device, text_device: torch.device) -> None:
         self.text.to_empty(device=text_device)
@@ -61,17 +62,9 @@ class Network(nn.Module):
 
 
 @lru_cache(maxsize=8)
-def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, fp8: bool = False) -> Network:
+def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, precision: str = "") -> Network:
     """A network that is never allocated or changed, to read shapes and sizes from."""
-    return Network(sizes, dtype, fp8)
-
-
-def _fp8_slot(weight: Tensor, scale: Tensor) -> Slot:
-    def fill(tensor: Tensor) -> None:
-        for target, part in zip((weight, scale), quantize(tensor.to(weight.device)), strict=True):
-            target.copy_(part)
-
-    return Slot(tuple(weight.shape), fill)
+    return Network(sizes, dtype, precision)
 
 
 def _rename(name: str, rules: dict[str, str]) -> str:
@@ -91,7 +84,7 @@ _TRANSFORMER_NAMES = {r"^image_embedding": "img_emb.proj", r"^head\.": "head.hea
 def linear_layers(transformer: Transformer) -> Iterator[tuple[str, list[str]]]:
     """The path of each linear layer outside the robot's, with the checkpoint's layers that make up its rows."""
     for path, module in transformer.named_modules():
-        if isinstance(module, nn.Linear | Fp8Linear) and not path.startswith("robot."):
+        if isinstance(module, AnyLinear) and not path.startswith("robot."):
             parent, dot, leaf = path.rpartition(".")
             names = [f"{parent}{dot}{part}." for part in _FUSED.get(leaf, (leaf,))]
             yield path, ["model." + _rename(name, _TRANSFORMER_NAMES)[:-1] for name in names]
@@ -101,22 +94,18 @@ def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
     linears = dict(linear_layers(transformer))
     for path, names in linears.items():
         layer = transformer.get_submodule(path)
-        weights, biases = (layer.get_parameter(kind).chunk(len(names)) for kind in ("weight", "bias"))
+        assert isinstance(layer, AnyLinear)
         for part, name in enumerate(names):
-            yield f"{name}.bias", plain_slot(biases[part])
-            if isinstance(layer, Fp8Linear):
-                yield f"{name}.weight", _fp8_slot(weights[part], layer.scale.chunk(len(names))[part])
-            elif path == "patch_embedding":  # stored as a convolution
-                yield (
-                    f"{name}.weight",
-                    plain_slot(weights[0], (len(weights[0]), transformer.sizes.in_channels, 1, 2, 2)),
-                )
+            yield f"{name}.bias", plain_slot(layer.bias.chunk(len(names))[part])
+            if layer is transformer.patch_embedding:  # stored as a convolution
+                shape = (layer.out_features, transformer.sizes.in_channels, 1, 2, 2)
+                yield f"{name}.weight", plain_slot(transformer.patch_embedding.weight, shape)
             else:
-                yield f"{name}.weight", plain_slot(weights[part])
+                yield f"{name}.weight", weight_slot(layer, part, len(names))
     for name, parameter in transformer.named_parameters():
         if name.rpartition(".")[0] not in linears and not name.startswith("robot."):
-            shape = (1, *parameter.shape) if name.endswith("modulation") else None
-            yield "model." + _rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, shape)
+            stored = (1, *parameter.shape) if name.endswith("modulation") else None
+            yield "model." + _rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, stored)
 
 
 _ROBOT_NAMES = {

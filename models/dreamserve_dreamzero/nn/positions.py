@@ -1,12 +1,14 @@
 """Rotary angles and timestep sinusoids: computed once, in float64, and kept on the device."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from dreamserve_dreamzero.checkpoint.sizes import TransformerSizes
 from dreamserve_dreamzero.sampling.solver import TIMESTEPS
 from dreamserve_dreamzero.window import Window
-from dreamserve_wan.layers import Rotary, angles, rotary_table
+from dreamserve_wan.layers import Rotary, angles, rotary_table, wants_pairs_apart
 
 
 class Positions:
@@ -19,8 +21,9 @@ class Positions:
         extents = (window.max_context + window.chunk_frames, window.latent_size[0] // 2, window.latent_size[1] // 2)
         frame, row, column = torch.cartesian_prod(*map(torch.arange, extents)).T
 
-        self._video = rotary_table(angles(frame, head - 2 * side), angles(row, side), angles(column, side)).to(device)
-        self._line = rotary_table(angles(torch.arange(window.calls * horizon), head)).to(device)
+        table = partial(rotary_table, apart=wants_pairs_apart(device))
+        self._video = table(angles(frame, head - 2 * side), angles(row, side), angles(column, side)).to(device)
+        self._line = table(angles(torch.arange(window.calls * horizon), head)).to(device)
 
         time, action_time = (angles(torch.tensor(TIMESTEPS), width) for width in (sizes.freq_dim, sizes.dim))
         self.time_sinusoids = torch.cat([time.cos(), time.sin()], -1).to(dtype).to(device)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, TransformerSizes
 from dreamserve_wan.attention import attend
+from dreamserve_wan.compilation import stored
 from dreamserve_wan.history import History
-from dreamserve_wan.layers import Rotary, mlp, modulate, rotate
+from dreamserve_wan.layers import Rotary, TanhGelu, mlp, modulate, rotate, separate_pairs
 
 
 class Context(NamedTuple):
@@ -35,6 +37,12 @@ class SelfAttention(nn.Module):
         self.norm_q = nn.RMSNorm(dim, eps)
         self.norm_k = nn.RMSNorm(dim, eps)
 
+    def separate_pairs(self, head_width: int) -> None:
+        """Once, when the weights and the adapters have been loaded."""
+        by_row = [*self.qkv.parameters(), *(self.qkv.ups if isinstance(self.qkv, LoraLinear) else ())]
+        for rows in (self.norm_q.weight, self.norm_k.weight, *(part for qkv in by_row for part in qkv.chunk(3)[:2])):
+            separate_pairs(rows, head_width)
+
 
 class CrossAttention(nn.Module):
     def __init__(self, dim: int, heads: int, eps: float) -> None:
@@ -55,7 +63,7 @@ class CrossAttention(nn.Module):
         return Context(self.norm_k(text_keys), text_values.clone(), self.norm_k_img(image_keys), image_values.clone())
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        queries = self.norm_q(self.q(x))
+        queries = stored(self.norm_q(self.q(x)))
         text = attend(queries, context.text_keys, context.text_values, self.heads)
         image = attend(queries.flatten(0, 1)[None], context.image_keys, context.image_values, self.heads)
         return self.o(text + image.reshape(text.shape))
@@ -71,7 +79,7 @@ class TransformerLayer(nn.Module):
         self.self_attn = SelfAttention(sizes.dim, sizes.eps)
         self.norm3 = nn.LayerNorm(sizes.dim, sizes.eps)
         self.cross_attn = CrossAttention(sizes.dim, sizes.heads, sizes.eps)
-        self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, nn.GELU("tanh"))
+        self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, TanhGelu())
 
     def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
         """Returns the queries, and fills `keys` and `values`: the pass's own rows, and not the pool around them."""
@@ -83,8 +91,8 @@ class TransformerLayer(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor, time: Tensor, context: Context) -> Tensor:
         attention_gate, shift, scale, ffn_gate = self.modulation[2:] + time[2:]
-        x = torch.addcmul(x, self.self_attn.o(attended), attention_gate)
-        x = x + self.cross_attn(self.norm3(x), context)
+        x = stored(torch.addcmul(x, self.self_attn.o(attended), attention_gate))
+        x = stored(x + self.cross_attn(self.norm3(x), context))
         return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps)), ffn_gate)
 
 
