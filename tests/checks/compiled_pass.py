@@ -6,9 +6,14 @@ import time
 import torch
 
 from dreamserve_wan.attention import attend
-from tests.checks.real_width import BRANCHES, DIM, FRAME_TOKENS, HEADS, TOKENS, OneLayer, random
+from dreamserve_wan.compilation import Compiler
+from tests.checks.real_width import BRANCHES, DIM, HEADS, TOKENS, PassInputs, give_weights, meta_layer
 
-BUDGET, ROUNDS, FRAMES = 1.15, 7, 3
+BUDGET, ROUNDS = 1.15, 7
+
+
+def random(shape, dtype):
+    return torch.randn(shape).to(dtype)
 
 
 def seconds(run):
@@ -19,10 +24,15 @@ def seconds(run):
 
 @torch.inference_mode()
 def main():
-    layer = OneLayer(fp8=False, frames=FRAMES)
-    block, context = layer.transformer.layers[0], layer.context
-    x, hidden = random(BRANCHES, TOKENS, DIM), random(BRANCHES, TOKENS, block.ffn[2].in_features)
-    keys, values = random(2, BRANCHES, FRAMES * FRAME_TOKENS + TOKENS, DIM)
+    block, inputs = meta_layer("bfloat16"), PassInputs(random, torch.bfloat16)
+    give_weights(block, lambda shape, dtype: random(shape, dtype) / DIM**0.5)
+    Compiler([block])
+    x, context, hidden = inputs.x, inputs.context, random((BRANCHES, TOKENS, block.ffn[2].in_features), torch.bfloat16)
+    keys, values = inputs.history.with_room(0, TOKENS)
+
+    def whole_pass():
+        inputs.attended = attend(*inputs.before_attention(block), HEADS)
+        inputs.after_attention(block)
 
     def matmuls_and_attention():
         for linear in (block.self_attn.qkv, block.self_attn.o, block.cross_attn.q, block.cross_attn.o, block.ffn[0]):
@@ -32,9 +42,9 @@ def main():
         attend(x, context.text_keys, context.text_values, HEADS)
         attend(x.view(1, -1, DIM), context.image_keys, context.image_values, HEADS)
 
-    layer.run()
+    whole_pass()
     matmuls_and_attention()
-    pairs = [(seconds(layer.run), seconds(matmuls_and_attention)) for _ in range(ROUNDS)]
+    pairs = [(seconds(whole_pass), seconds(matmuls_and_attention)) for _ in range(ROUNDS)]
     ratios = [whole / alone for whole, alone in pairs]
     whole, alone = map(statistics.median, zip(*pairs, strict=True))
     print(

@@ -1,29 +1,29 @@
 """Compiles the real-width block for an H100 and a GB10, in every dtype, with a CUDA build of torch and no GPU.
 
-It fails on a kernel that spills, and on any choice left to timing, since two processes could then round differently.
+It fails on a kernel that spills, on a rotation that loads two bytes at a time, on more traffic than the budget, and on
+any choice left to timing, since two processes could then round differently. Arguments choose among the rows' names.
 Only Inductor's own kernels are seen: matmuls and attention come from NVIDIA's libraries and torch's.
 """
 
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from unittest.mock import patch
 
 import torch
-from torch import nn
 
-from dreamserve_dreamzero.nn.transformer import Context
 from dreamserve_wan import compilation
-from dreamserve_wan.layers import Rotary
-from tests.checks import fake_gpu
-from tests.checks.real_width import DIM, FRAME_TOKENS, HEADS, TOKENS, on_meta
+from tests.checks import fake_gpu, real_width
+from tests.checks.real_width import FRAME_TOKENS, QUANTIZED, TOKENS, PassInputs, give_weights, meta_layer
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "fp8": torch.bfloat16}
-# (branches, tokens) in commits of one frame and of two, and in denoising. A rank of two commits one branch.
-PASSES = [(branches, tokens) for branches in (2, 1) for tokens in (FRAME_TOKENS, 2 * FRAME_TOKENS, TOKENS)]
+VARIANTS = ["float32", "bfloat16", *QUANTIZED]
+# (branches, tokens) in denoising, and in commits of one frame and of two. A rank of two commits one branch.
+PASSES = [(branches, tokens) for branches in (2, 1) for tokens in (TOKENS, FRAME_TOKENS, 2 * FRAME_TOKENS)]
 
 # Each must bring out these kinds of fault, or the stand-ins no longer see them.
 CONTROLS = {
@@ -33,6 +33,7 @@ CONTROLS = {
         {"timed reduction", "timed padding", "timed block size"},
     ),
     "few registers": (fake_gpu.few_registers, {"spill"}),
+    "neighbours as pairs": (lambda: patch.object(real_width, "ROTARY_SHAPE", (1, 128)), {"narrow loads"}),
 }
 
 
@@ -42,24 +43,15 @@ def attention(queries, keys, values):
     return torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values)[0]
 
 
-def compile_block(dtype_name, passes=PASSES):
-    dtype = DTYPES[dtype_name]
-    _, transformer = on_meta(dtype, fp8=dtype_name == "fp8")
-    block = transformer.layers[0]
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="cuda")
-
+def compile_block(variant, passes=PASSES):
+    layer, empty = meta_layer(variant), partial(torch.empty, device="cuda")
     with fake_gpu.compiling(attention) as compiled:
-        weights = {name: nn.Parameter(fake_gpu.on_gpu(weight), False) for name, weight in block.named_parameters()}
-        block.load_state_dict(weights, assign=True)
-        with compilation.Compiler(transformer.layers).guarded(), torch.inference_mode():
+        give_weights(layer, empty)
+        with compilation.Compiler([layer]).guarded(), torch.inference_mode():
             for branches, tokens in passes:
-                x, attended, time = empty(branches, tokens, DIM), empty(branches, tokens, DIM), empty(6, DIM)
-                rotary = Rotary(*empty(2, tokens, 1, DIM // HEADS, dtype=torch.float32))
-                context = Context(*empty(2, branches, 512, DIM), *empty(2, 1, 257, DIM))
-                block.before_attention(x, time, rotary)
-                block.after_attention(x, attended, time, context)
+                inputs = PassInputs(empty, real_width.dtype_of(variant), branches, tokens)
+                inputs.before_attention(layer)
+                inputs.after_attention(layer)
     assert compiled.graphs == 2 * len(passes), f"{compiled.graphs} graphs were seen for {len(passes)} passes"
     assert compiled.kernels >= compiled.graphs, "kernels were not seen"
     return compiled
@@ -78,15 +70,23 @@ def faults_of(compiled):
         for binary in compiled.binaries
         if binary.spilled_bytes
     ]
-    return spills + [(f"timed {kind}", what) for kind, what in compiled.timed]
+    narrow = [
+        ("narrow loads", f"{binary.narrow_loads} in {binary.kernel}")
+        for binary in compiled.binaries
+        if "flip" in binary.kernel and binary.narrow_loads
+    ]
+    return spills + narrow + [(f"timed {kind}", what) for kind, what in compiled.timed]
 
 
-def report(target, dtype_name, compiled):
+def report(target, variant, compiled):
     """Prints a row of the table, and returns what fails the check."""
     registers = max(binary.registers for binary in compiled.binaries)
     spills = sum(binary.spilled_bytes > 0 for binary in compiled.binaries)
-    print_row(target, dtype_name, compiled.kernels, registers, spills, len(compiled.timed))
-    return [f"{target}, {dtype_name}: {kind}: {what}" for kind, what in faults_of(compiled)]
+    moved, faults = sum(compiled.moved_bytes[:2]), faults_of(compiled)  # in a denoising pass with both branches
+    print_row(target, variant, compiled.kernels, registers, spills, len(compiled.timed), f"{moved / 1e9:.2f}")
+    if moved > real_width.traffic_budget(variant):
+        faults.append(("traffic", "over the budget"))
+    return [f"{target}, {variant}: {kind}: {what}" for kind, what in faults]
 
 
 def report_control(target, name, compiled):
@@ -97,22 +97,29 @@ def report_control(target, name, compiled):
 
 
 def print_row(*cells):
-    print("{:8}{:10}{:>7}{:>16}{:>8}{:>15}".format(*cells), flush=True)
+    print("{:8}{:18}{:>7}{:>16}{:>8}{:>15}{:>10}".format(*cells), flush=True)
 
 
 def main():
     if not torch.version.cuda:
         raise SystemExit(f"torch {torch.__version__} is not a CUDA build: install one from PyPI (no GPU is needed)")
+    names = [*VARIANTS, *CONTROLS]
+    chosen = sys.argv[1:] or names
+    if unknown := [name for name in chosen if name not in names]:
+        raise SystemExit(f"there is no row {unknown[0]!r}; choose from {', '.join(map(repr, names))}")
     print(f"torch {torch.__version__}, Triton {version('triton')}")
-    print_row("target", "dtype", "kernels", "most registers", "spills", "timed choices")
+    print_row("target", "dtype", "kernels", "most registers", "spills", "timed choices", "GB moved")
     failures, controls = [], []
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
         for target, gpu in fake_gpu.GPUS.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), fake_gpu.install, (gpu,)) as process:
-                for name in DTYPES:
+                for name in filter(chosen.__contains__, VARIANTS):
+                    if name.startswith("nvfp4") and gpu.major < 10:  # which is refused there
+                        continue
                     failures += report(target, name, process.submit(compile_block, name).result())
-                controls += [(target, name, process.submit(compile_control, name).result()) for name in CONTROLS]
+                for name in filter(chosen.__contains__, CONTROLS):
+                    controls.append((target, name, process.submit(compile_control, name).result()))
     for control in controls:
         failures += report_control(*control)
     raise SystemExit("\n".join(failures) or None)

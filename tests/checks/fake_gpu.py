@@ -17,6 +17,8 @@ from unittest.mock import patch
 import torch
 from torch._subclasses import fake_tensor
 
+from tests.checks.kernel_bytes import moved_bytes
+
 
 class Gpu(NamedTuple):
     name: str
@@ -51,12 +53,14 @@ class Binary(NamedTuple):
     config: str
     registers: int
     spilled_bytes: int  # a thread's local memory, which is what Triton reports as spills
+    narrow_loads: int  # of two bytes each
 
 
 @dataclass
 class Compiled:
     graphs: int = 0
     kernels: int = 0
+    moved_bytes: list = field(default_factory=list)  # by each graph's kernels
     binaries: list = field(default_factory=list)  # one for each config of a kernel that could run
     timed: list = field(default_factory=list)  # (kind of choice, what it is about)
 
@@ -101,7 +105,7 @@ def install(gpu):
     fake_tensor.init_gpu_context = lambda _: None
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32)))
     triton_helpers.set_driver_to_gpu = lambda: None
-    warnings.filterwarnings("ignore", "dynamo_pgo force disabled|TensorFloat32 tensor cores")
+    warnings.filterwarnings("ignore", "dynamo_pgo force disabled|TensorFloat32 tensor cores|Accessing the data pointer")
     logging.getLogger("torch._inductor.utils").addFilter(lambda record: "Not enough SMs" not in record.getMessage())
 
 
@@ -127,6 +131,7 @@ def compiling(attention):
     def compile_to_module(graph):
         module = load(graph)
         compiled.graphs += 1
+        compiled.moved_bytes.append(moved_bytes(graph))
         for kernel in vars(module).values():
             if isinstance(kernel, CachingAutotuner):
                 _record(kernel, compiled)
@@ -183,7 +188,8 @@ def _record(kernel, compiled):
     compiled.kernels += 1
     for result in kernel.compile_results:
         config = f"{result.config.kwargs} and {result.config.num_warps} warps"
-        compiled.binaries.append(Binary(name, config, *resources(result.kernel.asm["cubin"])))
+        narrow_loads = len(re.findall(r"ld\.global\S*(?<!\.v\d)\.b16", result.kernel.asm["ptx"]))
+        compiled.binaries.append(Binary(name, config, *resources(result.kernel.asm["cubin"]), narrow_loads))
     if len(kernel.compile_results) > 1 or kernel.inductor_meta.get("coordinate_descent_tuning"):
         kind = "reduction" if "REDUCTION" in kernel.heuristic_type.name else "block size"
         compiled.timed.append((kind, name))

@@ -59,14 +59,28 @@ def bench(device, *options, **environment):
     return figures, text
 
 
+def gpu_tests(device, names):
+    return run([*PYTEST, "tests/dreamzero/test_parity.py", "-k", f"a_gpu and {names}", "--device", device])
+
+
 def parity(device):
     """The recorded actions on a small checkpoint, in float32 and bfloat16, eager and compiled."""
-    return run([*PYTEST, "tests/dreamzero/test_parity.py", "-k", "a_gpu and not fp8", "--device", device])
+    return gpu_tests(device, "not (fp8 or nvfp4 or history)")
 
 
 def fp8(device):
-    """The same in FP8."""
-    return run([*PYTEST, "tests/dreamzero/test_parity.py", "-k", "a_gpu and fp8", "--device", device])
+    """The same in FP8, with each of its two kernels."""
+    return gpu_tests(device, "fp8")
+
+
+def nvfp4(device):
+    """The same in NVFP4, and its product against a CPU's emulation. A GPU that lacks it must be refused."""
+    return gpu_tests(device, "nvfp4")
+
+
+def history(device):
+    """At the real width, history that is attended to in the pool gives the same bits as a copy of it."""
+    return gpu_tests(device, "history")
 
 
 def repeat(device):
@@ -100,7 +114,16 @@ def benchmark(device):
     return figures is None, text
 
 
-PARTS = {"parity": parity, "fp8": fp8, "repeat": repeat, "churn": churn, "cap": cap, "bench": benchmark}
+def quantized(device):
+    """The same in the fewest bits that the device has. Its warm-up also holds a rebuild to the same bits."""
+    major = output_of(sys.executable, "-c", f"import torch; print(torch.cuda.get_device_capability({device!r})[0])")
+    dtype = "nvfp4" if device == "cpu" or int(major or 0) >= 10 else "fp8"
+    figures, text = bench(device, "--dtype", dtype, "--windows", 2, "--robots", 0)
+    return figures is None, text
+
+
+PARTS = {part.__name__: part for part in (parity, fp8, nvfp4, history, repeat, churn, cap)}
+PARTS |= {"bench": benchmark, "quantized": quantized}
 
 
 def output_of(*command):

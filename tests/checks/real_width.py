@@ -1,54 +1,76 @@
-"""The released transformer with one layer, compiled, and the inputs of a denoising pass with both branches."""
+"""The released transformer's layer, as a GPU would run it, and the inputs of its passes."""
 
 from contextlib import nullcontext
+from functools import cache
 
 import torch
+from torch import nn
 
 from dreamserve.families import open_policy
 from dreamserve.policy import Lease, ModelOptions
-from dreamserve_dreamzero.nn.history import History
-from dreamserve_dreamzero.nn.positions import Positions
-from dreamserve_dreamzero.nn.transformer import Context, Transformer
-from dreamserve_wan.compilation import Compiler
-from dreamserve_wan.quantization.fp8 import use_fp8
+from dreamserve_dreamzero.nn.network import KEPT_IN_FP8
+from dreamserve_dreamzero.nn.transformer import Context, TransformerLayer
+from dreamserve_wan.history import History
+from dreamserve_wan.layers import Rotary
+from dreamserve_wan.quantization.fp8 import Fp8Linear
+from dreamserve_wan.quantization.linears import quantize_linears
 
 BRANCHES, FRAME_TOKENS, TOKENS, DIM, HEADS = 2, 880, 2 * 880 + 25, 5120, 40
+ROTARY_SHAPE = 1, 2, DIM // HEADS // 2  # with the pairs apart
+# Each precision, with each of the FP8 kernels that a card may choose for it.
+QUANTIZED = ["fp8 row-wise", "fp8 tensor-wise", "nvfp4 row-wise", "nvfp4 tensor-wise"]
 
 
-def random(*shape):
-    return torch.randn(shape).bfloat16()
+@cache
+def released_policy():
+    return open_policy("random-14b", ModelOptions(dry=True))
 
 
-def on_meta(dtype, fp8):
-    """The spec, and its transformer without weights."""
-    spec = open_policy("random-14b", ModelOptions(layers=1)).spec
+def dtype_of(variant):
+    return torch.float32 if variant == "float32" else torch.bfloat16
+
+
+def traffic_budget(variant):
+    """The most bytes that a layer may move outside its matmuls and attention, in a pass with both branches."""
+    return {"float32": 2.6e9, "bfloat16": 1.3e9}.get(variant, 1.45e9)
+
+
+def meta_layer(variant):
+    precision, _, kernel = variant.partition(" ")
     with torch.device("meta"):
-        transformer = Transformer(spec.sizes).to(dtype).requires_grad_(False)
-    if fp8:
-        use_fp8(transformer.blocks)
-    return spec, transformer
+        layer = TransformerLayer(released_policy().spec.sizes.transformer).to(dtype_of(variant)).requires_grad_(False)
+    quantize_linears(layer, precision, KEPT_IN_FP8)
+    for linear in layer.modules():
+        if isinstance(linear, Fp8Linear):
+            linear.kernel = kernel
+    return layer
 
 
-class OneLayer:
-    def __init__(self, fp8, frames):
-        spec, transformer = on_meta(torch.bfloat16, fp8)
-        self.transformer = transformer.to_empty(device="cpu")
-        for parameter in transformer.blocks.parameters():
-            parameter.copy_(torch.randn(parameter.shape) / DIM**0.5)
-        Compiler(transformer.layers)
+def give_weights(layer, make):
+    """`make` is called with a shape and a dtype."""
+    weights = {name: nn.Parameter(make(old.shape, dtype=old.dtype), False) for name, old in layer.named_parameters()}
+    layer.load_state_dict(weights, assign=True)
+    for linear in layer.modules():
+        if isinstance(linear, Fp8Linear):
+            linear.one = make((), dtype=torch.float32)
 
-        window = spec.variants[None].window
-        self.rotary = Positions(spec.sizes.transformer, window, 24, torch.device("cpu"), torch.bfloat16).denoise(frames)
-        self.tokens, self.time = random(TOKENS, DIM), random(6, DIM)
-        self.context = Context(*random(2, BRANCHES, 512, DIM), *random(2, 1, 257, DIM))
-        keys, values = random(2, 14, FRAME_TOKENS, DIM)
-        lease = Lease([keys], [values], range(14), True, lambda _: nullcontext())
-        self.history = History(lease, [range(0, 14, 2), range(1, 14, 2)], frames)
 
-    def run(self):
-        return self.transformer(self.tokens, self.time, self.rotary, [self.context], self.history)
+class PassInputs:
+    """For a pass after `frames` committed ones, on a lease of `blocks`."""
 
-    def run_halves(self):
-        block, x = self.transformer.layers[0], random(BRANCHES, TOKENS, DIM)
-        block.before_attention(x, self.time, self.rotary)
-        block.after_attention(x, random(BRANCHES, TOKENS, DIM), self.time, self.context)
+    def __init__(self, make, dtype, branches=BRANCHES, tokens=TOKENS, frames=3, blocks=6, scratch_blocks=5):
+        self.x, self.attended = (make((branches, tokens, DIM), dtype=dtype) for _ in range(2))
+        self.time = make((6, DIM), dtype=dtype)
+        self.rotary = Rotary(*make((2, tokens, *ROTARY_SHAPE), dtype=torch.float32))
+        self.context = Context(*(make((*rows, DIM), dtype=dtype) for rows in [(branches, 512)] * 2 + [(1, 257)] * 2))
+        keys, values = (make((blocks + scratch_blocks, FRAME_TOKENS, DIM), dtype=dtype) for _ in range(2))
+        lease = Lease([keys], [values], range(blocks), True, lambda _: nullcontext(), scratch_blocks=scratch_blocks)
+        self.history = History(lease, BRANCHES, slice(branches), frames * FRAME_TOKENS)
+
+    def before_attention(self, layer):
+        """The queries, and all the keys and values."""
+        (keys, values), own = self.history.with_room(0, self.x.shape[1]), slice(self.history.tokens, None)
+        return layer.before_attention(self.x, self.time, self.rotary, keys[:, own], values[:, own]), keys, values
+
+    def after_attention(self, layer):
+        return layer.after_attention(self.x, self.attended, self.time, self.context)
