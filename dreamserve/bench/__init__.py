@@ -1,1 +1,1 @@
-"""`dreamserve bench`. Every time here is measured in the run that reports it; only FLOPs are counted."""
+"""`dreamserve bench`. Every time here is measured in the run that reports it, but for the one called an estimate."""

@@ -4,6 +4,8 @@ from typing import Any
 
 from dreamserve.units import format_bytes
 
+_MOST_COLUMNS = 8
+
 
 def format_report(figures: dict[str, Any]) -> str:
     cut = f", cut to {figures['layers']} layers" if figures["layers"] else ""
@@ -36,36 +38,41 @@ def _range(spread: dict[str, float], digits: int = 3) -> str:
 
 
 def _steps(figures: dict[str, Any]) -> list[str]:
-    plan, calls = figures["plan"], figures["kept"]["calls"]
+    plan, shown = figures["plan"], _shown_calls(len(figures["kept"]["calls"]))
+    calls = [figures["kept"]["calls"][index] for index in shown]
     stages = dict.fromkeys(stage for call in calls for stage in call["stages"])
     rows = {stage: [call["stages"].get(stage) for call in calls] for stage in stages}
     rows |= {f"total {name}": [call["seconds"][name] for call in calls] for name in ("p50", "p99")}
     chunk = figures["kept"]["seconds_per_chunk"]
+    which = "with a full cache" if figures["full_cache"] else "as the mean over a window"
     lines = [
         f"{plan['devices']} x {_runtime(figures['runtime'])}",
         f"the actions' digest, which every run on this machine must share: {figures['kept']['actions_sha256'][:16]}",
         f"load {figures['load_seconds']:.1f} s, warm-up {figures['warm_up_seconds']:.1f} s, "
         f"peak memory {format_bytes(figures['peak_memory_bytes'])}",
         "",
-        f"{'ms, by call':<12}" + "".join(f"{index + 1:>10}" for index in range(len(calls))),
+        f"{'ms, by call':<12}" + "".join(f"{index + 1:>10}" for index in shown),
         *(
             f"{name:<12}" + "".join(f"{'-' if s is None else f'{1000 * s:.1f}':>10}" for s in row)
             for name, row in rows.items()
         ),
         "",
-        "seconds per chunk, as the mean over a window: median (range)",
+        f"seconds per chunk, {which}: median (range)",
         f"  {_range(chunk)}  served",
+        f"  {_estimate(figures)}",
     ]
     for name, meaning in (
-        ("rebuilt", "rebuilding on every call"),
-        ("baseline", "baseline: eager, one branch at a time"),
+        ("rebuilt", f"rebuilding {shown[-1]} chunks first" if figures["full_cache"] else "rebuilding on every call"),
+        ("baseline", "baseline: eager, without the family's optimisations"),
     ):
         if name in figures:
             other = figures[name]["seconds_per_chunk"]
             lines.append(f"  {_range(other)}  {meaning} ({other['p50'] / chunk['p50']:.2f} times)")
-    if "tflop_per_call" in figures:
+    if figures.get("work_varies"):
+        lines.append("the work is not counted: with these settings the model decides it as it runs")
+    elif "tflop_per_call" in figures:
         rate, peak = figures["tflop_per_call"] / chunk["p50"], figures["matmul_tflops"] * plan["devices"]
-        precision = "bfloat16" if plan["dtype"] == "fp8" else plan["dtype"]
+        precision = "bfloat16" if plan["dtype"] in ("fp8", "nvfp4") else plan["dtype"]
         lines.append(
             f"{figures['tflop_per_call']:.4g} TFLOP a call (counted) at {rate:.4g} TFLOP/s: "
             f"{rate / peak:.0%} of the {peak:.4g} measured here on a large {precision} product"
@@ -73,8 +80,22 @@ def _steps(figures: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _shown_calls(count: int) -> list[int]:
+    """Of a long window: the first two, and others at even distances up to the last."""
+    if count <= _MOST_COLUMNS:
+        return list(range(count))
+    return [0, *(1 + (count - 2) * column // (_MOST_COLUMNS - 2) for column in range(_MOST_COLUMNS - 1))]
+
+
+def _estimate(figures: dict[str, Any]) -> str:
+    if figures["estimate"] is None:
+        return f"no estimate: {figures['why_no_estimate']}"
+    seconds, measured = figures["estimate"]["seconds_per_chunk"], figures["kept"]["seconds_per_chunk"]["p50"]
+    return f"{seconds:.3f}  estimated from the counted work (served takes {measured / seconds:.2f} times that)"
+
+
 def _socket(socket: dict[str, Any]) -> list[str]:
-    lines = ["", f"ms for a request of {format_bytes(socket['request_bytes'])}: median (range)"]
+    lines = ["", f"ms for a chunk, with {format_bytes(socket['request_bytes'])} sent: median (range)"]
     for name, meaning in (("plain", "one robot"), ("recording", "with --record"), ("page_open", "with the page open")):
         lines.append(
             f"  {meaning:<20} step {_range(socket[name]['infer_ms'], 1)}, added {_range(socket[name]['added_ms'], 1)}"

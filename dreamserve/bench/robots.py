@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgpack
+
+from dreamserve.bench.scripts import script_for
 from dreamserve.bench.spread import spread
 from dreamserve.errors import StartupError
-from dreamserve.protocol.codec import pack
-from dreamserve.robot import Robot, sample_observation
+from dreamserve.robot import Robot
 from dreamserve_client.address import Address
-from dreamserve_client.codec import unpack_reply
 from dreamserve_client.connection import OPEN_SECONDS, Connection, http_error, http_get
 from dreamserve_client.errors import PolicyError
 
@@ -27,26 +28,24 @@ class Sample(NamedTuple):
     rebuilt: bool
 
 
-def request_frame(robot: Robot, session_id: str) -> bytes:
-    observation = sample_observation(robot)
-    frames = {camera.key: clip for camera, clip in zip(robot.cameras, observation.frames, strict=True)}
-    return pack({**frames, **observation.state, "prompt": observation.prompt, "session_id": session_id})
+def request_bytes(robot: Robot) -> int:
+    """Of a usual chunk's messages."""
+    return sum(map(len, script_for(robot, "bench").messages(2)))
 
 
 def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
     """On a bare connection: RemotePolicy would add its packing to the times, and hide a failed step by retrying."""
-    session_id, samples = f"bench-{uuid.uuid4()}", []
-    frame = request_frame(robot, session_id)
+    script, samples = script_for(robot, f"bench-{uuid.uuid4()}"), []
     try:
         with Connection(Address(url)) as connection:
-            for _ in range(steps):
+            for step in range(steps):
                 start = time.perf_counter()
-                answer = connection.exchange(frame)
+                answers = [connection.exchange(message) for message in script.messages(step)]
                 milliseconds = 1000 * (time.perf_counter() - start)
-                reply = unpack_reply(answer)
-                rebuilt = reply["session"]["history"] == "rebuilt"
-                samples.append(Sample(milliseconds, reply["server_timing"]["infer_ms"], rebuilt))
-            connection.exchange(pack({"endpoint": "reset"}))
+                replies = [msgpack.unpackb(answer) for answer in answers]
+                infer_ms = sum(reply["server_timing"]["infer_ms"] for reply in replies)
+                samples.append(Sample(milliseconds, infer_ms, replies[-1]["session"]["history"] == "rebuilt"))
+            connection.exchange(script.ending)
     except PolicyError as error:
         raise StartupError(f"a step failed during the benchmark: {error}") from error
     return samples

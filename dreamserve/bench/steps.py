@@ -16,19 +16,43 @@ from dreamserve.runner.sample_episode import SampleStep, walk_window
 from dreamserve.step import Journal, StepResult
 
 
-def run_window(runner: Runner, filled: bool = True) -> list[StepResult]:
+def _execute(runner: Runner, step: SampleStep, filled: bool = True) -> StepResult:
+    return runner.execute(Journal("", step.journal), step.request, range(step.need.total), filled)
+
+
+def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[list[SampleStep], list[StepResult]]:
     results = []
 
     def run(step: SampleStep) -> Arrays:
-        results.append(runner.execute(Journal("", step.journal), step.request, range(step.need.total), filled))
+        results.append(_execute(runner, step, filled))
         return results[-1].journal.arrays
 
-    walk_window(runner.policy, None, runner.plan.placement.ranks, run)
-    return results
+    return walk_window(runner.policy, None, runner.plan.placement.ranks, run, quick), results
 
 
-def time_windows(runner: Runner, windows: int, filled: bool = True) -> dict[str, Any]:
-    runs = [run_window(runner, filled) for _ in range(windows)]
+def _commits(runner: Runner) -> bool:
+    """Such a robot's window is long and slides, so its last call, with a full cache, stands for a chunk."""
+    return runner.policy.robots[None].commits is not None
+
+
+def time_kept(runner: Runner, windows: int) -> dict[str, Any]:
+    return _summarize([_walk(runner)[1] for _ in range(windows)], _commits(runner))
+
+
+def time_rebuilt(runner: Runner, windows: int) -> dict[str, Any]:
+    if not _commits(runner):
+        return _summarize([_walk(runner, filled=False)[1] for _ in range(windows)])
+    last = _walk(runner, quick=True)[0][-1]  # a rebuild replays the episode, so one in each call would be quadratic
+    return _summarize([[_execute(runner, last, filled=False)] for _ in range(windows)])
+
+
+def time_baseline(runner: Runner, windows: int) -> dict[str, Any]:
+    first = -1 if _commits(runner) else 0
+    with runner.model.baseline():
+        return _summarize([_walk(runner, quick=True)[1][first:] for _ in range(windows)])
+
+
+def _summarize(runs: list[list[StepResult]], by_last_call: bool = False) -> dict[str, Any]:
     calls = [
         {
             "seconds": spread(result.infer_ms / 1000 for result in results),
@@ -36,8 +60,9 @@ def time_windows(runner: Runner, windows: int, filled: bool = True) -> dict[str,
         }
         for results in zip(*runs, strict=True)
     ]
+    chunks = [run[-1:] if by_last_call else run for run in runs]
     return {
-        "seconds_per_chunk": spread(mean(result.infer_ms / 1000 for result in run) for run in runs),
+        "seconds_per_chunk": spread(mean(result.infer_ms / 1000 for result in run) for run in chunks),
         "calls": calls,
         "actions_sha256": hashlib.sha256(b"".join(result.actions.tobytes() for result in runs[0])).hexdigest(),
     }
@@ -64,6 +89,10 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def write_trace(runner: Runner, path: Path) -> None:
+    last = _walk(runner, quick=True)[0][-1] if _commits(runner) else None  # it runs again, with the same work
     with torch.profiler.profile(record_shapes=True) as profile:
-        run_window(runner)
+        if last:
+            _execute(runner, last)
+        else:
+            _walk(runner)
     profile.export_chrome_trace(str(path))

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dreamserve.bench.robots import open_page, request_frame, time_many_robots, time_one_robot
-from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_windows, write_trace
+from dreamserve.bench.robots import open_page, request_bytes, time_many_robots, time_one_robot
+from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_baseline, time_kept, time_rebuilt, write_trace
 from dreamserve.config import Config
 from dreamserve.engine.engine import VERSION, Engine
 from dreamserve.engine.worker import Worker
@@ -20,7 +20,9 @@ from dreamserve.families import OpenedModel, open_model
 from dreamserve.launch import make_engine
 from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
-from dreamserve.runner.dry_run import tflop_per_call
+from dreamserve.runner.dry_run import count_model
+from dreamserve.runner.estimate import NoEstimate, estimate, estimate_figures
+from dreamserve.runner.plan import Plan
 from dreamserve.runner.runner import Runner
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
@@ -28,6 +30,7 @@ from dreamserve.server.listener import reserve_port
 log = logging.getLogger(__name__)
 
 _ROUNDS = 3
+_SOCKET_CALLS = 4  # for each of --windows, where a window is long, or unknown to this process
 
 
 def run_suite(config: Config, layers: int | None, windows: int, robots: int, trace: Path | None) -> dict[str, Any]:
@@ -48,6 +51,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         "revision": model.commit,
         "layers": layers,
         "sampling": defaults(model.policy.recipe),
+        "full_cache": model.policy.robots[None].commits is not None,  # a chunk's figures are of a window's last call
     }
     if config.replicas:
         sizes = sorted({1, config.replicas})
@@ -58,30 +62,37 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         worker = engine.backend
         assert isinstance(worker, Worker)
         figures |= worker.on_device(lambda runner: _time_device(runner, windows, trace))
-        dry_policy = open_model(config, model.downloads.commits, layers=layers, dry=True).policy
-        if (tflop := tflop_per_call(dry_policy, worker.on_device(lambda runner: runner.plan.placement))) is not None:
-            figures["tflop_per_call"] = tflop
         if robots:
-            figures["socket"] = _time_socket(engine, robots, steps=windows * len(figures["kept"]["calls"]))
-        runtime = engine.stats()["runtime"]
-    return figures | {"runtime": runtime, "compile": runtime["compile"]}
+            calls = _SOCKET_CALLS if figures["full_cache"] else len(figures["kept"]["calls"])
+            figures["socket"] = _time_socket(engine, robots, steps=windows * calls)
+        runtime, plan = engine.stats()["runtime"], worker.on_device(lambda runner: runner.plan)
+    as_it_ran = replace(plan, placement=replace(plan.placement, compile=runtime["compile"]))
+    return figures | _calculate(config, model, as_it_ran, layers) | {"runtime": runtime, "compile": runtime["compile"]}
+
+
+def _calculate(config: Config, model: OpenedModel, plan: Plan, layers: int | None) -> dict[str, Any]:
+    work = count_model(config, model, plan.placement, layers)
+    counted = {"tflop_per_call": work.tflop_per_call, "work_varies": work.depends_on_values} if work else {}
+    try:
+        return counted | estimate_figures(estimate(work, plan, config.attention))
+    except NoEstimate as reason:
+        return counted | estimate_figures(reason)
 
 
 def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, Any]:
     placement = runner.plan.placement
-    log.info("timing %d windows, then the same with a rebuild on every call, then the baseline", windows)
+    log.info("timing %d windows, then rebuilds, then the baseline", windows)
     figures: dict[str, Any] = {
         "plan": runner.plan.figures(),
         "threads": torch.get_num_threads(),
         "load_seconds": runner.timings.load_seconds,
         "warm_up_seconds": runner.timings.warm_up_seconds,
-        "kept": time_windows(runner, windows),
-        "rebuilt": time_windows(runner, windows, filled=False),
+        "kept": time_kept(runner, windows),
+        "rebuilt": time_rebuilt(runner, windows),
         "peak_memory_bytes": peak_memory_bytes(placement.device),
     }
     if placement.ranks == 1:
-        with runner.model.baseline():
-            figures["baseline"] = time_windows(runner, windows)
+        figures["baseline"] = time_baseline(runner, windows)
     if trace:
         write_trace(runner, trace)
     return figures | {"matmul_tflops": matmul_tflops(placement.device, placement.dtype)}
@@ -90,7 +101,7 @@ def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, 
 def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
     robot, config = engine.policy.robots[None], engine.config
     log.info("timing robots through the socket")
-    figures: dict[str, Any] = {"request_bytes": len(request_frame(robot, "bench"))}
+    figures: dict[str, Any] = {"request_bytes": request_bytes(robot)}
     with _serving(engine) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
@@ -107,7 +118,7 @@ def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
 
 def _time_fleet(config: Config, model: OpenedModel, windows: int, robots: int) -> dict[str, Any]:
     with _started(config, open_model(config, model.downloads.commits)) as engine, _serving(engine) as url:
-        timed = time_many_robots(url, engine.policy.robots[None], robots, 4 * windows, 5)
+        timed = time_many_robots(url, engine.policy.robots[None], robots, _SOCKET_CALLS * windows, 5)
         return {"replicas": config.replicas, "runtime": engine.backend.stats().runtime} | timed
 
 

@@ -23,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--robots", type=typed(whole_number(0)), default=4, help="at once; 0 skips the socket (default: 4)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="write a profile of one window, for Perfetto")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="write a profile of a window, or of a long one's last call, for Perfetto",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

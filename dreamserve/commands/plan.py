@@ -1,12 +1,14 @@
-"""Say what fits, without weights or a GPU."""
+"""Say what fits, and estimate how fast it would run, without weights or a GPU."""
 
 import argparse
 import json
 import logging
+from functools import cache
 
 from dreamserve.commands.arguments import MODEL_SETTINGS, add_settings, read_config, typed
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
+from dreamserve.runner.known_gpus import KNOWN_GPUS
 from dreamserve.units import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -14,33 +16,70 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, MODEL_SETTINGS)
+    parser.add_argument(
+        "--gpu", type=str.lower, choices=KNOWN_GPUS, help="plan for this GPU, and not for the one in this machine"
+    )
     parser.add_argument("--memory", type=typed(parse_bytes), help="plan for a GPU with this much, such as 80GiB")
     parser.add_argument("--json", action="store_true", help="print JSON, with the counted work of a call")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return plan(read_config(arguments), arguments.memory, arguments.json)
+    return plan(read_config(arguments), arguments.memory, arguments.json, arguments.gpu)
 
 
-def plan(config: Config, memory: int | None, as_json: bool) -> int:
+def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = None) -> int:
     if config.model is None:
         raise StartupError("name the model to plan for, as MODEL or in --config")
     log.info("reading %s", config.model)
 
     from dreamserve.families import open_model
-    from dreamserve.runner.dry_run import tflop_per_call
-    from dreamserve.runner.machine import imagined_gpus, inspect_machine
+    from dreamserve.runner.dry_run import count_model
+    from dreamserve.runner.estimate import (
+        NoEstimate,
+        describe_estimate,
+        estimate,
+        estimate_figures,
+        judge_motion,
+        rated_gpu,
+    )
+    from dreamserve.runner.machine import imagined_gpus, inspect_machine, missing_units, named_gpus
     from dreamserve.runner.plan import make_plan
 
-    model = open_model(config, dry=True)
-    policy = model.policy
-    machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
-    planned = make_plan(policy, config, machine)
-    if as_json:
-        tflop = tflop_per_call(policy, planned.placement)
-        extras = {"tflop_per_call": tflop, "assumptions": list(policy.assumptions), "problem": planned.problem}
-        print(json.dumps(planned.figures() | {"revision": model.commit} | extras, indent=2))
+    if gpu:
+        machine = named_gpus(len(config.device), KNOWN_GPUS[gpu], memory)
     else:
-        print(*policy.assumptions, *planned.describe(), sep="\n")
-    planned.check()
+        machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
+    model = open_model(config, dry=True)
+    policy, robot = model.policy, model.policy.robots[None]
+    planned = make_plan(policy, config, machine)
+    problem = missing_units(machine, planned.precision) or planned.problem
+    if not as_json:
+        print(*policy.assumptions, *planned.describe(), sep="\n", flush=True)
+
+    work = cache(lambda: count_model(config, model, planned.placement))  # takes seconds, so only if it is shown
+    try:
+        if problem:
+            raise NoEstimate("the model would not start")
+        rated_gpu(planned, config.attention)
+        estimated = estimate(work(), planned, config.attention)
+    except NoEstimate as reason:
+        speed, lines = estimate_figures(reason) | {"arm_keeps_moving": None}, [f"no estimate of the speed: {reason}"]
+    else:
+        keeps_moving, motion = judge_motion(estimated, robot, planned.robots)
+        speed = estimate_figures(estimated) | {"arm_keeps_moving": keeps_moving}
+        lines = [*describe_estimate(estimated, robot), f"an arm: {motion}"]
+
+    if as_json:
+        counted = work()
+        extras = {
+            "revision": model.commit,
+            "tflop_per_call": counted.tflop_per_call if counted else None,
+            "assumptions": list(policy.assumptions),
+            "problem": problem,
+        }
+        print(json.dumps(planned.figures() | extras | speed, indent=2))
+    else:
+        print(*lines, sep="\n")
+    if problem:
+        raise StartupError(problem)
     return 0

@@ -1,17 +1,21 @@
 """Runs a model's real code at full size on the meta device, to count its work."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from statistics import mean
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from dreamserve.config import Config
 from dreamserve.errors import one_line
+from dreamserve.families import OpenedModel, open_model
 from dreamserve.policy import Arrays, Model, Placement, Policy
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.sample_episode import SampleStep, walk_window
@@ -20,6 +24,30 @@ log = logging.getLogger(__name__)
 
 MOVES = {"to", "_to_copy", "copy_"}
 _READS_A_VALUE = {"item", "_local_scalar_dense", "is_nonzero", "equal"}
+_PRECISIONS = {torch.float8_e4m3fn: "fp8", torch.float4_e2m1fn_x2: "nvfp4"}
+
+
+class Product(NamedTuple):
+    """One call of a matmul, an attention or a convolution."""
+
+    kind: Literal["linear", "attention", "convolution"]
+    precision: str  # of its first operand, as --dtype names it
+    flops: int
+    own_bytes: int  # all its operands and its result
+    activation_bytes: int  # its first operand and its result, both in the result's dtype
+    quantized_values: int  # in its first operand, if that is FP8 or NVFP4
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of a window's calls. For a robot that commits, whose window slides, it is of one call with a full cache."""
+
+    calls: list[Counter[Product]]
+    depends_on_values: bool  # the model looked at a result, so with real weights it may do other work
+
+    @property
+    def tflop_per_call(self) -> float:
+        return mean(sum(product.flops * n for product, n in call.items()) for call in self.calls) / 1e12
 
 
 def flat_arguments(args: Any, kwargs: Any) -> list[Any]:
@@ -38,7 +66,10 @@ class WorkCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
-        self._known: dict[Any, tuple[Any, int]] = {}  # the meta kernels are slow, and every layer repeats the last
+        self.products = Counter[Product]()
+        self.read_a_value = False
+        # The meta kernels are slow, and every layer repeats the last.
+        self._known: dict[Any, tuple[Any, Product | None]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,60 +77,108 @@ class WorkCounter(TorchDispatchMode):
         if reads_back(name, flat):
             if name in MOVES:
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            self.read_a_value = True
             return False if name in ("is_nonzero", "equal") else 0
         if func.is_view or not any(isinstance(item, Tensor) and item.is_meta for item in flat):
             return func(*args, **kwargs)
-        result, flops = self._compute(func, args, kwargs, flat)
-        self.flops += flops
+        result, product = self._compute(func, args, kwargs, flat)
+        if product:
+            self.flops += product.flops
+            self.products[product] += 1
         return result
 
-    def _compute(self, func: Any, args: Any, kwargs: Any, flat: list[Any]) -> tuple[Any, int]:
+    def _compute(self, func: Any, args: Any, kwargs: Any, flat: list[Any]) -> tuple[Any, Product | None]:
         key = (
             func,
             *kwargs,
             *((i.shape, i.stride(), i.dtype) if isinstance(i, Tensor) else (type(i), i) for i in flat),
         )
         if key in self._known:
-            layout, flops = self._known[key]
+            layout, product = self._known[key]
             if layout is None:  # written in place
-                return kwargs.get("out", args[0]), flops
-            return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), flops
+                return kwargs.get("out", args[0]), product
+            return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), product
         with FlopCounterMode(display=False) as counter:
             func(*args, **kwargs)
         result = func(*args, **kwargs)  # again, since the counter's decompositions can change the strides
-        flops = counter.get_total_flops()
+        product = _describe(func.overloadpacket.__name__, flat, result, counter.get_total_flops())
         if isinstance(result, Tensor):
-            self._known[key] = (
-                None if func._schema.is_mutable else (result.shape, result.stride(), result.dtype),
-                flops,
-            )
-        return result, flops
+            layout = None if func._schema.is_mutable else (result.shape, result.stride(), result.dtype)
+            self._known[key] = layout, product
+        return result, product
+
+
+def _describe(name: str, arguments: list[Any], result: Any, flops: int) -> Product | None:
+    scaled = name.startswith("_scaled_mm")
+    if not (flops or scaled):
+        return None
+    operands = [item for item in arguments if isinstance(item, Tensor)]
+    x = operands[1 if name in ("addmm", "baddbmm") else 0]  # those take the bias first
+    result = result if isinstance(result, Tensor) else result[0]
+    precision = _PRECISIONS.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+    values = x.numel() * (2 if precision == "nvfp4" else 1)  # torch's own count takes a packed pair for one
+    return Product(
+        kind="attention" if "attention" in name else "convolution" if "conv" in name else "linear",
+        precision=precision,
+        flops=2 * values * result.shape[-1] if scaled else flops,
+        own_bytes=sum(tensor.nbytes for tensor in (*operands, result)),
+        activation_bytes=(values + result.numel()) * result.itemsize,
+        quantized_values=values if x.dtype in _PRECISIONS else 0,
+    )
 
 
 def dry_window(policy: Policy, placement: Placement, run: Callable[[Model, KVCache, SampleStep], Arrays]) -> int:
     """Run one window of a policy that was opened with `dry`. Returns the number of its steps."""
+    with torch.inference_mode():
+        model, kv_cache = _load(policy, placement)
+        return len(walk_window(policy, None, 1, lambda step: run(model, kv_cache, step), quick=True))
+
+
+def _load(policy: Policy, placement: Placement) -> tuple[Model, KVCache]:
     placement = replace(placement, device=torch.device("meta"), compile=False, ranks=1)
     footprint = policy.footprint(placement)
-    with torch.inference_mode():
-        model, kv_cache = (
-            policy.load(placement),
-            KVCache(footprint, placement, footprint.window_blocks + footprint.scratch_blocks),
-        )
-        return len(walk_window(policy, None, 1, lambda step: run(model, kv_cache, step)))
+    return policy.load(placement), KVCache(footprint, placement, footprint.window_blocks + footprint.scratch_blocks)
 
 
-def tflop_per_call(policy: Policy, placement: Placement) -> float | None:
-    """The mean over a window, or None for a family that does not run on the meta device."""
-    counter = WorkCounter()
+def count_work(policy: Policy, placement: Placement, shallow: Policy | None = None) -> Work | None:
+    """On one device. None for a family that does not run on the meta device.
+
+    `shallow` is the same model cut to one layer. It writes the journals of a long window in the policy's place.
+    """
+    counter, steps, calls = WorkCounter(), [], []
 
     def run(model: Model, kv_cache: KVCache, step: SampleStep) -> Arrays:
         lease = kv_cache.lease(range(step.need.total), True, lambda _: nullcontext())
+        counter.products = Counter()
+        steps.append(step)
+        calls.append(counter.products)
         with counter:
             return model.step(step.journal, step.request, lease).journal
 
     try:
-        steps = dry_window(policy, placement, run)
+        dry_window(shallow or policy, placement, run)
+        if shallow:
+            with torch.inference_mode():
+                model, kv_cache = _load(policy, placement)
+                for step in steps[-2:]:  # the first pays for the prompt
+                    run(model, kv_cache, step._replace(need=policy.blocks(step.journal, step.request, 1)))
     except Exception as error:
         log.warning("the work of a call could not be counted: %s", one_line(error))
         return None
-    return counter.flops / steps / 1e12
+    return Work(calls[-1:] if policy.robots[None].commits else calls, counter.read_a_value)
+
+
+def count_model(config: Config, model: OpenedModel, placement: Placement, layers: int | None = None) -> Work | None:
+    """Opens the model again, at the same commit and without weights."""
+    log.info("counting the work of a call")
+
+    def dry(layers: int | None) -> Policy:
+        return open_model(config, model.downloads.commits, layers=layers, dry=True).policy
+
+    is_long = model.policy.robots[None].commits and "layers" in model.policy.supports
+    return count_work(dry(layers), placement, dry(1) if is_long else None)
+
+
+def tflop_per_call(policy: Policy, placement: Placement) -> float | None:
+    work = count_work(policy, placement)
+    return work.tflop_per_call if work else None

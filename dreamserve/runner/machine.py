@@ -3,7 +3,7 @@
 import gc
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +12,13 @@ import torch
 
 from dreamserve.errors import StartupError, one_line
 from dreamserve.runner.gpus import refuse_unusable_gpu
+from dreamserve.runner.known_gpus import KnownGpu, find_gpu
 
 _LEFT_TO_THE_SYSTEM = 16 << 30  # where the GPU shares the host's memory
 CONTEXT_BYTES = 1 << 29  # CUDA's, for each process on a GPU
 NCCL_BYTES = 1 << 29  # an allowance for `plan`; `serve` starts NCCL, and then measures
+_ANY_GPU = "a GPU"
+_FIRST_CAPABILITY = {"fp8": (8, 9), "nvfp4": (10, 0)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,34 @@ class Machine:
 
 def imagined_gpus(count: int, memory_bytes: int) -> Machine:
     devices = tuple(torch.device("cuda", index) for index in range(count))
-    return Machine(devices, "gpu", "a GPU", memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
+    return Machine(devices, "gpu", _ANY_GPU, memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
+
+
+def named_gpus(count: int, gpu: KnownGpu, memory_bytes: int | None = None) -> Machine:
+    """As `inspect_machine` would find them, if they had this much free."""
+    machine = replace(
+        imagined_gpus(count, gpu.memory_bytes if memory_bytes is None else memory_bytes), name=gpu.device_name
+    )
+    if not gpu.shared_memory:
+        return machine
+    if count > 1:
+        raise StartupError(f"a machine with an {gpu.device_name} has one GPU; name one device")
+    spare = max(machine.memory_bytes - _LEFT_TO_THE_SYSTEM, 0)
+    return replace(machine, kind="shared", memory_bytes=spare, pending_bytes=0)
+
+
+def missing_units(machine: Machine, precision: str) -> str | None:
+    """Why this GPU cannot run in this precision, if that is known without trying. A CPU emulates them all."""
+    if precision not in _FIRST_CAPABILITY or machine.kind == "cpu" or machine.name == _ANY_GPU:
+        return None
+    known = find_gpu(machine.name)
+    capability = known.capability if known else torch.cuda.get_device_capability(machine.devices[0])
+    if capability >= (needed := _FIRST_CAPABILITY[precision]):
+        return None
+    return (
+        f"{precision} needs a GPU of compute capability {needed[0]}.{needed[1]} or more, and {machine.name} has "
+        f"{capability[0]}.{capability[1]}; use --dtype {'fp8 or ' * (capability >= _FIRST_CAPABILITY['fp8'])}bfloat16"
+    )
 
 
 def inspect_machine(names: tuple[str, ...], rank: int | None = None) -> Machine:
