@@ -1,15 +1,46 @@
 """The files in configs/."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from dreamserve.config import load_config
+from dreamserve.families import open_model
+from dreamserve.recipe import defaults
+from dreamserve.runner.known_gpus import KNOWN_GPUS
+from dreamserve.runner.machine import missing_units, named_gpus
+from dreamserve.runner.plan import make_plan
 from tests.support.episodes import ROOT
+
+DROID, ROBOTWIN = "GEAR-Dreams/DreamZero-DROID", "robbyant/lingbot-va-posttrain-robotwin"
+SAME_SHAPE = {DROID: "random-14b", ROBOTWIN: "random-lingbot"}
+EIGHT, FOUR = ({"steps": steps, "guidance_scale": 5} for steps in ((0, 1, 2, 6, 10, 13, 14, 15), (0, 1, 6, 11)))
+TWO_AND_FOUR = {"num_inference_steps": 2, "action_num_inference_steps": 4, "guidance_scale": 5}
+SHIPPED = {
+    "droid-h100": (DROID, "h100", "bfloat16", EIGHT),
+    "droid-h100-fast": (DROID, "h100", "fp8", FOUR),
+    "droid-dgx-spark": (DROID, "dgx-spark", "bfloat16", EIGHT),
+    "droid-dgx-spark-fast": (DROID, "dgx-spark", "nvfp4", FOUR),
+    "robotwin-h100-fast": (ROBOTWIN, "h100", "bfloat16", TWO_AND_FOUR),
+}
 
 
 def test_the_shipped_configs_load():
     configs = {path.stem: load_config({}, path) for path in (ROOT / "configs").iterdir()}
     assert configs.pop("demo").model == "demo"
-    assert configs.keys() == {"droid-h100", "droid-dgx-spark"}
-    for config in configs.values():
-        assert (config.model, config.device, config.host) == ("GEAR-Dreams/DreamZero-DROID", ("cuda",), "127.0.0.1")
+    assert configs.keys() == SHIPPED.keys()
+    for name, config in configs.items():
+        assert (config.model, config.device, config.host) == (SHIPPED[name][0], ("cuda",), "127.0.0.1")
         assert config.state_dir.is_relative_to(Path.home())
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_config_fits_its_machine_and_sets_what_it_says(name):
+    model, gpu, precision, sampling = SHIPPED[name]
+    config = replace(load_config({}, ROOT / "configs" / f"{name}.yaml"), model=SAME_SHAPE[model])
+    policy, machine = open_model(config, dry=True).policy, named_gpus(1, KNOWN_GPUS[gpu])
+    plan = make_plan(policy, config, machine).check()
+    assert (plan.precision, missing_units(machine, precision)) == (precision, None)
+    assert plan.robots >= 4 and not plan.placement.offload
+    assert defaults(policy.recipe).items() >= sampling.items()
