@@ -84,3 +84,13 @@ def chunks():
     from tests.support.episodes import episode
 
     return episode("chunks")
+
+
+@pytest.fixture
+def gpu(request):
+    import torch
+
+    device = request.config.getoption("device")
+    if device is None and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return device or "cuda"

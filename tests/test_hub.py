@@ -16,6 +16,7 @@ from dreamserve.commands.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.families import open_model as open_with_downloads
 from dreamserve_dreamzero.policy import DreamZeroPolicy
+from tests.support import lingbot
 from tests.support.checkpoints import copy_checkpoint, editing_tensors, open_model
 from tests.support.episodes import CHECKPOINTS, DROID
 from tests.support.hub import NAME, hub_environment, running_hub
@@ -224,3 +225,12 @@ def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, mon
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     assert huggingface_hub.is_offline_mode()
     assert open_model(NAME).spec.tokenize("the cup") == open_model(DROID).spec.tokenize("the cup")
+
+
+def test_a_model_in_diffusers_folders_is_downloaded_once_and_then_served_offline(hub, monkeypatch):
+    hub.push(lingbot.TINY, **{"README.md": b""})
+    for _ in range(2):
+        with serving(NAME, embodiment=lingbot.SMALL) as server:
+            lingbot.sliding().play(server.robot().ask, range(2))
+        go_offline(monkeypatch)
+    assert len(hub.downloads) == len(set(hub.downloads)) == 3 + 2 + 7 + 1  # configs, indexes, shards and the tokenizer

@@ -17,7 +17,11 @@ def check_order(part: EpisodePart, last: SavedSession | None, loss: str | None, 
     if last is None or last.progress is None:
         if loss:  # it cannot start over, since its robot is in the middle of an episode
             raise Refusal(f"the session's history is lost: {loss}. To start again, {_RESET}", "history")
-        raise Refusal(f"a {part.kind} came before any reset with a prompt; {_RESET} first", "order")
+        raise Refusal(
+            f"a {part.kind} came before any reset with a prompt; {_RESET} first. This model's clients speak the "
+            f"dialect {robot.dialect!r}, and not plain OpenPI",
+            "order",
+        )
     expects, predicted = last.progress.expects, last.result.journal.step
     if part.kind == "commit":
         if expects != "commit":

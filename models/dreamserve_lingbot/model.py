@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dreamserve.policy import Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
 from dreamserve_lingbot import journal as journals
-from dreamserve_lingbot.cache import Cache, CacheLayout
+from dreamserve_lingbot.cache import BRANCHES, Cache, CacheLayout
 from dreamserve_lingbot.checkpoint import ModelSpec
 from dreamserve_lingbot.nn import graphs
 from dreamserve_lingbot.nn.network import Network
@@ -23,6 +23,7 @@ from dreamserve_wan.attention import choose_kernel, preferring
 from dreamserve_wan.compilation import Compiler
 from dreamserve_wan.loader import Reader, digest, fill
 from dreamserve_wan.prompts import token_ids
+from dreamserve_wan.quantization.tuning import tune_linears
 
 
 class LingBot(Model):
@@ -40,9 +41,10 @@ class LingBot(Model):
         sizes, embodiment = layout.sizes, layout.embodiment
         shape = embodiment.video_tokens, embodiment.cached_chunks * embodiment.chunk_tokens
         self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
-        self.kernel_choices = {"attention": self._attention}
+        self.network = network = Network(spec.sizes, dtype, placement.precision)
+        products = tune_linears(network.transformer.blocks, BRANCHES * embodiment.video_tokens, placement)
+        self.kernel_choices = {"attention": self._attention, **products}
 
-        self.network = network = Network(spec.sizes, dtype)
         network.allocate(device, torch.device("cpu") if placement.offload and not options.dry else device)
         with ThreadPoolExecutor(8, "digest") as hashers:
             reader = Reader(hashers, placement.shared_memory)
@@ -98,8 +100,8 @@ class LingBot(Model):
         with lease.stage("download"):
             cache.write_state(state)  # only now, since the step can no longer give way
             next_journal = journals.after_step(journal, request.inputs, latents.cpu().float().numpy())
-            actions_out = embodiment.denormalize(normalized.cpu().numpy())
-        return Outcome(next_journal, actions_out, self._layout.place_of(chunk) * embodiment.frames)
+            planned = embodiment.denormalize(normalized.cpu().numpy())
+        return Outcome(next_journal, planned, self._layout.place_of(chunk) * embodiment.frames)
 
     def _commit(self, chunk: int, cache: Cache, latents: Tensor, actions: Tensor) -> None:
         self.passes.set_chunk(chunk)
@@ -133,7 +135,7 @@ class LingBot(Model):
         (x, a), (video, actions), passes, given = noise, schedules, self.passes, first is not None
         denoise_video, imagine, denoise_actions = passes.of_prediction(chunk, video.branches, actions.branches)
         passes.set_chunk(chunk)
-        with lease.stage("video"):
+        with lease.stage("imagine"):
             x, known = _patches(x), x[:0] if first is None else _patches(first)
             for step, time in enumerate(times[0]):
                 lease.yield_point()
@@ -143,7 +145,7 @@ class LingBot(Model):
                     passes.run(imagine, cache, x, time, given)
                 else:
                     x = video.advance(step, x, _as_input(passes.run(denoise_video, cache, x, time, given)))
-        with lease.stage("actions"):
+        with lease.stage("denoise"):
             free = self._used.repeat(len(a), 1)  # the rest stay 0
             free[: self._embodiment.actions_per_frame if given else 0].fill_(False)
             for step, time in enumerate(times[1]):

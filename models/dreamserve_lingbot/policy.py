@@ -60,7 +60,7 @@ def random_lingbot(options: ModelOptions) -> Policy:
 
 
 class LingBotPolicy(Policy):
-    supports = frozenset({"embodiment", "tokenizer", "base", "noise", "layers", "attention"})
+    supports = frozenset({"embodiment", "tokenizer", "base", "noise", "layers", "attention", "fp8"})
     quick_sampling = _QUICK
     # Commits have both branches, so these are the passes that the defaults may never meet.
     warm_up_sampling = ({**_QUICK, "video_exec_step": -1, "guidance_scale": 1.0, "action_guidance_scale": 1.0},)
@@ -74,7 +74,7 @@ class LingBotPolicy(Policy):
         self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)
 
     def footprint(self, placement: Placement) -> Footprint:
-        sizes, network = self.spec.sizes, outline(self.spec.sizes, placement.dtype)
+        sizes, network = self.spec.sizes, outline(self.spec.sizes, placement.dtype, placement.precision)
         full = self.layout.blocks(self.embodiment.cached_chunks)
         return Footprint(
             weight_bytes=parameter_bytes(network),

@@ -41,7 +41,8 @@ def choose_kernel(asked: str | None, heads: int, width: int, shape: tuple[int, i
         return asked or "flash"
 
     def seconds(kernel: str, queries: int, keys: int) -> float:
-        q, k = (torch.randn(2, tokens, width, device=device, dtype=dtype) for tokens in (queries, keys))
+        q = torch.randn(2, queries, width, device=device, dtype=dtype)
+        k = torch.randn(keys, 2, width, device=device, dtype=dtype).transpose(0, 1)  # as a history lies in the pool
         runs = []
         with sdpa_kernel(KERNELS[kernel]), warnings.catch_warnings(action="ignore"):
             for _ in range(9):

@@ -30,7 +30,7 @@ class Section:
             self.fail(key, "is missing")
         if kind is float and type(value) is int:
             value = float(value)
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
             self.fail(key, f"is {value!r:.80}; expected {kind.__name__}")
         return value
 

@@ -82,8 +82,8 @@ def test_the_stages(serve, monkeypatch):
             for layer in (0, 2):
                 commit |= {f"keys.{layer}": written[layer], f"values.{layer}": written[3 + layer]}
             ours |= {f"chunk{chunk - 1}.commit.{name}": tensor for name, tensor in commit.items()}
-        (_, start, flow, _), *_, (_, end, _, _) = [p for p in passes[2 * bool(chunk) :] if p[0].stream == "video"]
-        _, action_start, action_flow, _ = next(p for p in passes if p[0].stream == "actions" and not p[0].commit)
+        (_, start, flow, _), *_, (_, end, _, _) = [p for p in passes[2 * bool(chunk) :] if p[0].modality == "video"]
+        _, action_start, action_flow, _ = next(p for p in passes if p[0].modality == "actions" and not p[0].commit)
         found = {
             "video.start": as_latents(start, "in"),
             "video.flow": as_latents(flow, "out"),

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import math
 import shutil
+import struct
 from contextlib import contextmanager
 
 import pytest
@@ -56,6 +58,18 @@ def editing_tensors(folder):
     for file in folder.glob("model*.safetensors*"):
         file.unlink()
     save_file(tensors, folder / "model.safetensors")
+
+
+def write_hollow_shard(path, shapes):
+    """A bfloat16 safetensors file with a hole for its data."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    with open(path, "wb") as file:
+        text = json.dumps(header).encode()
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)
 
 
 def open_model(model, **settings):

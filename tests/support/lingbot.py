@@ -7,6 +7,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from dreamserve.protocol import lingbot
+from dreamserve.protocol.codec import pack
+from dreamserve.step import Journal
+from tests.support.checkpoints import run_step
 from tests.support.episodes import DATA, REFERENCE
 
 TINY = DATA / "lingbot" / "tiny"
@@ -104,3 +108,27 @@ def _run(record, run):
 def sliding():
     """Twenty chunks of the small robot, whose cache holds three."""
     return recorded("sliding")[1][0]
+
+
+def model_requests(policy, run, **sampling):
+    """The run's first journal, and a request for each step."""
+
+    def read(message):
+        return lingbot.read_request(pack(message | {"sampling_params": sampling}), policy)[0].model_request
+
+    return read(run.reset).inputs, [read(message) for message in (run.prediction, *run.commits[:-1])]
+
+
+def run_steps(runner, run, steps, **sampling):
+    """The results of the run's first steps, on a runner that the test has set up."""
+    arrays, requests = model_requests(runner.policy, run, **sampling)
+    journal, results = Journal(runner.model.identities[None], arrays), []
+    for request in requests[:steps]:
+        results.append(run_step(runner, journal, request))
+        journal = results[-1].journal
+    return results
+
+
+def errors(results, run):
+    pairs = zip(results, run.actions, strict=False)
+    return [np.abs(result.actions.T.reshape(expected.shape) - expected).max() for result, expected in pairs]

@@ -9,10 +9,11 @@ from torch import nn
 from dreamserve_lingbot.nn.sizes import Sizes
 from dreamserve_lingbot.nn.transformer import Transformer
 from dreamserve_wan.loader import Slot, plain_slot, rename
+from dreamserve_wan.quantization.linears import AnyLinear, quantize_linears, weight_slot
 from dreamserve_wan.text import TextEncoder
 from dreamserve_wan.vae import Vae
 
-_FUSED = {".qkv.": (".to_q.", ".to_k.", ".to_v."), ".kv.": (".to_k.", ".to_v.")}
+_FUSED = {"qkv": ("to_q", "to_k", "to_v"), "kv": ("to_k", "to_v")}
 _TRANSFORMER_NAMES = {
     r"^video\.embed": "patch_embedding_mlp",
     r"^video\.head": "proj_out",
@@ -32,7 +33,7 @@ _TRANSFORMER_NAMES = {
 class Network(nn.Module):
     """Built on the meta device, so that it costs no memory until `allocate`."""
 
-    def __init__(self, sizes: Sizes, dtype: torch.dtype) -> None:
+    def __init__(self, sizes: Sizes, dtype: torch.dtype, precision: str = "") -> None:
         super().__init__()
         self.sizes = sizes
         with torch.device("meta"):
@@ -41,6 +42,7 @@ class Network(nn.Module):
             self.vae = Vae(sizes.vae)
         del self.vae.wan.decoder, self.vae.wan.post_quant_conv
         self.to(dtype).eval().requires_grad_(False)
+        quantize_linears(self.transformer.blocks, precision)
 
     def allocate(self, device: torch.device, text_device: torch.device) -> None:
         self.text.to_empty(device=text_device)
@@ -50,7 +52,7 @@ class Network(nn.Module):
 
     def slots(self) -> dict[str, Slot]:
         """By the checkpoint's folder and name."""
-        slots = {f"transformer/{name}": slot for name, slot in _transformer_slots(self.transformer)}
+        slots = {f"transformer/{rename(name, _TRANSFORMER_NAMES)}": slot for name, slot in _slots(self.transformer)}
         for name, parameter in self.text.umt5.named_parameters():
             stored = "shared.weight" if name == "embed_tokens.weight" else f"encoder.{name}"
             slots[f"text_encoder/{stored}"] = plain_slot(parameter)
@@ -62,16 +64,20 @@ class Network(nn.Module):
 
 
 @lru_cache(maxsize=8)
-def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16) -> Network:
+def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, precision: str = "") -> Network:
     """A network that is never allocated or changed, to read shapes and sizes from."""
-    return Network(sizes, dtype)
+    return Network(sizes, dtype, precision)
 
 
-def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
-    for path, parameter in transformer.named_parameters():
-        name = rename(path, _TRANSFORMER_NAMES)
-        if fused := next((fused for fused in _FUSED if fused in name), None):
-            for part, rows in zip(_FUSED[fused], parameter.chunk(len(_FUSED[fused])), strict=True):
-                yield name.replace(fused, part), plain_slot(rows)
+def _slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
+    """By our own names, with the fused layers taken apart."""
+    for path, layer in transformer.named_modules():
+        if isinstance(layer, AnyLinear):
+            parent, dot, leaf = path.rpartition(".")
+            parts = _FUSED.get(leaf, (leaf,))
+            for index, part in enumerate(parts):
+                yield f"{parent}{dot}{part}.weight", weight_slot(layer, index, len(parts))
+                yield f"{parent}{dot}{part}.bias", plain_slot(layer.bias.chunk(len(parts))[index])
         else:
-            yield name, plain_slot(parameter, (1, *parameter.shape) if name.endswith("scale_shift_table") else None)
+            for name, parameter in layer.named_parameters(path, recurse=False):
+                yield name, plain_slot(parameter, (1, *parameter.shape) if name.endswith("scale_shift_table") else None)

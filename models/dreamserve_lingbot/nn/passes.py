@@ -15,13 +15,11 @@ from dreamserve_wan.history import History
 from dreamserve_wan.layers import Rotary
 from dreamserve_wan.sizes import TEXT_ROWS
 
-Stream = Literal["video", "actions"]
-
 
 class Pass(NamedTuple):
     """All that a graph is specific to."""
 
-    stream: Stream
+    modality: Literal["video", "actions"]
     branches: int
     place: int
     commit: bool = False  # only its keys and values are wanted
@@ -30,7 +28,7 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class _Buffers:
-    modality: Modality
+    layers: Modality
     tokens: Tensor  # (T, channels)
     time: Tensor  # (7, F, 1, D)
     rotary: Tensor
@@ -47,11 +45,11 @@ class Passes:
         self._context = [Context(*like.new_zeros(2, BRANCHES, TEXT_ROWS, sizes.dim)) for _ in transformer.layers]
         self.graphs: Graphs[Pass] = Graphs()
 
-        def buffers(stream: Stream, modality: Modality, tokens: int) -> _Buffers:
+        def buffers(name: str, modality: Modality, tokens: int) -> _Buffers:
             clean = modality.embed_times(modality.sinusoids(torch.zeros(1)).to(like.device))[0]
             shape = (tokens, modality.embed.in_features)
             time = clean.repeat(1, embodiment.frames, 1, 1)
-            rotary = self._positions.table(0)[:, self._rows[stream]].contiguous()
+            rotary = self._positions.table(0)[:, self._rows[name]].contiguous()
             return _Buffers(modality, like.new_zeros(shape), time, rotary, clean.new_zeros(BRANCHES, *shape), clean)
 
         self._buffers = {
@@ -64,8 +62,8 @@ class Passes:
 
     def set_chunk(self, chunk: int) -> None:
         table = self._positions.table(chunk)
-        for stream, buffers in self._buffers.items():
-            buffers.rotary.copy_(table[:, self._rows[stream]])
+        for name, buffers in self._buffers.items():
+            buffers.rotary.copy_(table[:, self._rows[name]])
 
     def of_commit(self, chunk: int) -> tuple[Pass, Pass]:
         place = self._layout.place_of(chunk)
@@ -82,7 +80,7 @@ class Passes:
 
     def run(self, kind: Pass, cache: Cache, tokens: Tensor, time: Tensor | None = None, given: bool = False) -> Tensor:
         """The flows, until the next pass. Without `time` the tokens are clean, and with `given` frame 0's are."""
-        buffers = self._buffers[kind.stream]
+        buffers = self._buffers[kind.modality]
         buffers.tokens.copy_(tokens)
         buffers.time.copy_(buffers.clean if time is None else time)
         if given:
@@ -100,7 +98,7 @@ class Passes:
 
         def scramble(kind: Pass, seed: int) -> list[Tensor]:
             """Gives the pass other inputs, and returns what it writes."""
-            buffers, written = self._buffers[kind.stream], cache.place(kind.place)
+            buffers, written = self._buffers[kind.modality], cache.place(kind.place)
             generator = torch.Generator(buffers.tokens.device).manual_seed(seed)
             for tensor in (buffers.tokens, buffers.time, buffers.flows, *self._context[0], *written):
                 tensor.normal_(std=0.5, generator=generator)
@@ -111,10 +109,10 @@ class Passes:
         self.graphs.capture(dict.fromkeys(kinds()), pool, lambda kind: self._forward(kind, cache), scramble)
 
     def _forward(self, kind: Pass, cache: Cache) -> None:
-        buffers, embodiment, rows = self._buffers[kind.stream], self._layout.embodiment, slice(kind.branches)
-        before = kind.place * embodiment.chunk_tokens + (self._rows[kind.stream].start or 0)
+        buffers, embodiment, rows = self._buffers[kind.modality], self._layout.embodiment, slice(kind.branches)
+        before = kind.place * embodiment.chunk_tokens + (self._rows[kind.modality].start or 0)
         flows = self._transformer(
-            buffers.modality,
+            buffers.layers,
             buffers.tokens,
             buffers.time,
             Rotary(*buffers.rotary),

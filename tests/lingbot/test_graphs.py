@@ -1,0 +1,128 @@
+"""Capturing and compiling the passes. Without a GPU, a graph is a list of operators replayed on the same tensors."""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dreamserve.runner.warmup import warm_up
+from dreamserve_lingbot import model
+from dreamserve_lingbot.nn import graphs
+from dreamserve_lingbot.nn.passes import Passes
+from dreamserve_wan.compilation import Compiler
+from tests.support.checkpoints import make_runner
+from tests.support.lingbot import SMALL, TINY, TOLERANCE, errors, recorded, run_steps, sliding
+
+
+class Graph(TorchDispatchMode):
+    """As a CUDA graph does, it keeps addresses and Python's numbers, and runs none of our code."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(result)), (
+            f"{func} waits for the device"
+        )
+        self.operators.append((partial(func, *args, **(kwargs or {})), result))
+        return result
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        Graph.replays += 1
+        for operator, results in self.operators:
+            for kept, new in zip(tree_leaves(results), tree_leaves(operator()), strict=True):
+                if kept is not None and kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    @contextmanager
+    def capturing(graph, *_, **__):
+        with graph:
+            yield
+
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    for name, stand_in in {
+        "CUDAGraph": Graph,
+        "graph": capturing,
+        "stream": nullcontext,
+        "current_stream": dict,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+
+    def start():
+        warm_up(runner := make_runner(TINY, embodiment=SMALL, compile=True, kv_blocks=100))
+        return runner
+
+    return start
+
+
+def test_every_pass_of_any_chunk_is_one_graph_with_the_plain_bits(captured, monkeypatch):
+    runner = captured()
+    assert runner.runtime["cuda_graphs"] == 5 * 3 + 2  # for each place, and the videos that see an evicted chunk
+    with runner.model.baseline():
+        plain = run_steps(runner, sliding(), 6)
+    other_guidance = run_steps(runner, sliding(), 1, guidance_scale=1)
+
+    monkeypatch.setattr(Graph, "replays", 0)
+    monkeypatch.setattr(Passes, "_forward", None)
+    results = run_steps(runner, sliding(), 6)
+    assert Graph.replays == 6 * (4 + 1 + 6) + 5 * 2
+    np.testing.assert_array_equal([result.actions for result in results], [result.actions for result in plain])
+    assert max(errors(results, sliding())) <= TOLERANCE < errors(other_guidance, sliding())[0]
+
+
+@pytest.mark.parametrize("fault", ["cannot capture", "other numbers"])
+def test_graphs_that_fail_are_said_and_done_without(captured, monkeypatch, caplog, fault):
+    replay = Graph.replay
+
+    def faulty(graph):
+        if fault == "cannot capture":
+            raise RuntimeError("cannot capture")
+        # Without the layer that embeds them, it keeps the tokens that it was captured on.
+        graph.operators = [entry for entry in graph.operators if getattr(entry[0].args[0], "shape", None) != (18, 192)]
+        replay(graph)
+
+    monkeypatch.setattr(Graph, "replay", faulty)
+    runner = captured()
+    assert runner.runtime["cuda_graphs"] == 0 and "CUDA graphs cannot be used" in caplog.text and fault in caplog.text
+    assert max(errors(run_steps(runner, sliding(), 2), sliding())) <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch):
+    torch.compiler.reset()
+    compiled = []
+    monkeypatch.setattr(
+        model, "Compiler", partial(Compiler, backend=lambda graph, _: compiled.append(graph) or graph.forward)
+    )
+    robot, (run,) = recorded("guided")
+    warm_up(runner := make_runner(TINY, embodiment=robot, compile=True, kv_blocks=100))
+    assert len(compiled) == 8  # two halves, for video and actions, in one branch and in two
+    assert max(errors(run_steps(runner, run, 5), run)) <= TOLERANCE
+    run_steps(runner, run, 2, guidance_scale=1, action_guidance_scale=1)
+    assert len(compiled) == 8
+    torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_inductor_gives_the_recorded_actions(serve):
+    torch.compiler.reset()
+    server = serve(TINY, embodiment=SMALL, compile=True, patience=1200)
+    assert server.status()["runtime"]["compile"]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        sliding().play(server.robot().ask, range(8))
+    torch.compiler.reset()
