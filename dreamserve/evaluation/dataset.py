@@ -1,0 +1,216 @@
+"""LeRobot's format. v2.0 and v2.1 have files for each episode, and in v3.0 episodes share them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dreamserve.errors import StartupError, one_line
+from dreamserve.evaluation.files import INFO, Files
+from dreamserve.evaluation.frames import Video
+from dreamserve.evaluation.ranges import as_ranges, format_ranges
+
+VERSIONS = ("v2.0", "v2.1", "v3.0")
+MODALITY = "meta/modality.json"
+
+
+@dataclass(frozen=True)
+class Feature:
+    dtype: str
+    width: int
+    names: tuple[str, ...]  # of its columns, if it has one for each
+
+    @property
+    def is_camera(self) -> bool:
+        return self.dtype in ("video", "image")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A feature, or some of its columns."""
+
+    feature: str
+    columns: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        if self.columns is None:
+            return self.feature
+        runs = as_ranges(self.columns)
+        if [column for run in runs for column in run] != list(self.columns):  # they are in another order
+            runs = [range(column, column + 1) for column in self.columns]
+        return f"{self.feature}[{','.join(f'{r.start}:{r.stop}' if len(r) > 1 else str(r.start) for r in runs)}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    index: int
+    length: int
+    place: Mapping[str, Any] | None = None  # in v3.0, its row of meta/episodes: which files it is in, and where
+
+
+@contextmanager
+def reading(file: str) -> Iterator[None]:
+    """Whatever is wrong with a file's contents becomes an error that names it."""
+    try:
+        yield
+    except KeyError as error:
+        raise StartupError(f"{file} has no {error}") from error
+    except (OSError, ValueError, TypeError, AttributeError, IndexError, OverflowError, pa.ArrowException) as error:
+        raise StartupError(f"{file} cannot be read ({one_line(error)})") from error
+
+
+class Dataset:
+    def __init__(self, name: str) -> None:
+        self.name, self.files = name, Files(name)
+        if not (path := self.files.find(INFO)):
+            raise StartupError(f"{name} has no {INFO}; expected a dataset in LeRobot's format")
+        with reading(INFO):
+            self._info = json.loads(path.read_bytes())
+            self.version = self._info["codebase_version"]
+            if self.version not in VERSIONS:
+                raise StartupError(f"{name} is in LeRobot's format {self.version!r}; expected {', '.join(VERSIONS)}")
+            self.fps = float(self._info["fps"])
+            self.features = {key: _read_feature(spec) for key, spec in self._info["features"].items()}
+            self._discarded = set(self._info.get("discarded_episode_indices") or ())
+        self.modalities = self._read_modalities()
+        # Neighbouring episodes share these, and would each read the same again.
+        self._row_groups, self._row_group = lru_cache(2)(_row_groups), lru_cache(2)(_row_group)
+
+    def episodes(self, chosen: Sequence[range] | None) -> list[Episode]:
+        """In order. Without a choice: all but those that the dataset marks as discarded, which training leaves out."""
+        found, others = {}, []
+        wanted = chosen and sum(map(len, chosen))
+        for episode in self._shared_episodes() if self.version == "v3.0" else self._separate_episodes():
+            if any(episode.index in run for run in chosen) if chosen else episode.index not in self._discarded:
+                found[episode.index] = episode
+                if len(found) == wanted:
+                    break
+            else:
+                others.append(episode.index)
+        missing = next((index for run in chosen or () for index in run if index not in found), None)
+        if missing is not None:
+            raise StartupError(f"{self.name} has no episode {missing}, only {format_ranges([*found, *others])}")
+        if not found:
+            raise StartupError(f"{self.name} has no episodes")
+        return [found[index] for index in sorted(found)]
+
+    def table(self, episode: Episode, columns: Sequence[str]) -> pa.Table:
+        file = self._file("data_path", episode, "data")
+        path, names = self.files.path(file), tuple(dict.fromkeys(columns))
+        with reading(file):
+            if episode.place is None:
+                table = _row_group(path, None, names)
+            else:
+                metadata, bounds = self._row_groups(path)
+                groups = [group for group, (low, high) in enumerate(bounds) if low <= episode.index <= high]
+                names = tuple(dict.fromkeys((*names, "episode_index")))
+                parts = (self._row_group(path, group, names, metadata) for group in groups or [0])
+                table = pa.concat_tables(part.filter(pc.equal(part["episode_index"], episode.index)) for part in parts)
+        if len(table) != episode.length or not len(table):
+            raise StartupError(f"{file} has {len(table)} rows of it; meta/episodes says {episode.length}")
+        return table
+
+    def video(self, episode: Episode, feature: str) -> Video:
+        file = self._file("video_path", episode, f"videos/{feature}", video_key=feature)
+        if episode.place is None:
+            return Video(self.files.path(file), file, self.fps)
+        with reading("meta/episodes"):
+            start, end = (float(episode.place[f"videos/{feature}/{edge}_timestamp"]) for edge in ("from", "to"))
+        return Video(self.files.path(file), file, self.fps, start, end)
+
+    @cached_property
+    def tasks(self) -> dict[int, str]:
+        if self.version != "v3.0":
+            with reading(file := "meta/tasks.jsonl"):
+                return {int(row["task_index"]): row["task"] for row in self._lines(file)}
+        with reading(file := "meta/tasks.parquet"):
+            tasks = pq.ParquetFile(self.files.path(file)).read().to_pydict()
+            # The text is a pandas index, which early releases left unnamed.
+            return dict(zip(tasks["task_index"], tasks.get("__index_level_0__") or tasks["task"], strict=True))
+
+    def _read_modalities(self) -> dict[str, Source]:
+        """What meta/modality.json names, as `state.NAME` and so on."""
+        if not (path := self.files.find(MODALITY)):
+            return {}
+        sources = {}
+        with reading(MODALITY):
+            modalities = json.loads(path.read_bytes())
+            usual = {"state": "observation.state", "action": "action", "video": "observation.images.{}"}
+            for kind, feature in (usual | {"annotation": "annotation.{}"}).items():
+                for name, entry in (modalities.get(kind) or {}).items():
+                    span = range(entry["start"], entry["end"]) if kind in ("state", "action") else None
+                    columns = None if span is None else tuple(span[:10_000])
+                    sources[f"{kind}.{name}"] = Source(str(entry.get("original_key") or feature.format(name)), columns)
+        return sources
+
+    def _separate_episodes(self) -> Iterator[Episode]:
+        with reading(file := "meta/episodes.jsonl"):
+            for row in self._lines(file):
+                yield Episode(int(row["episode_index"]), int(row["length"]))
+
+    def _shared_episodes(self) -> Iterator[Episode]:
+        """The files are numbered without gaps, so the hub need not be asked for a list."""
+        chunk = number = 0
+        while True:
+            file = f"meta/episodes/chunk-{chunk:03d}/file-{number:03d}.parquet"
+            if path := self.files.find(file) if chunk or number else self.files.path(file):
+                with reading(file), pq.ParquetFile(path) as parquet:
+                    wanted = ("episode_index", "length", "data/", "videos/")  # the rest is mostly statistics
+                    columns = [name for name in parquet.schema_arrow.names if name.startswith(wanted)]
+                    for batch in parquet.iter_batches(1000, columns=columns, use_threads=False):
+                        for row in batch.to_pylist():
+                            yield Episode(int(row["episode_index"]), int(row["length"]), row)
+                number += 1
+            elif number:
+                chunk, number = chunk + 1, 0
+            else:
+                return
+
+    def _lines(self, file: str) -> Iterator[Any]:
+        with self.files.path(file).open("rb") as lines:
+            yield from (json.loads(line) for line in lines if line.strip())
+
+    def _file(self, pattern: str, episode: Episode, prefix: str, **names: Any) -> str:
+        if episode.place is not None:
+            with reading("meta/episodes"):
+                names |= {name: episode.place[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
+        with reading(INFO):
+            if (chunks_size := self._info.get("chunks_size", 1000)) < 1:
+                raise ValueError(f"chunks_size is {chunks_size}")
+            chunk = episode.index // chunks_size
+            return self._info[pattern].format(episode_index=episode.index, episode_chunk=chunk, **names)
+
+
+def _read_feature(spec: Mapping[str, Any]) -> Feature:
+    shape, names = spec.get("shape") or 1, spec.get("names")
+    width = int(math.prod(shape) if isinstance(shape, list) else shape)
+    if isinstance(names, dict) and len(names) == 1:  # as {"motors": [...]}
+        [names] = names.values()
+    named = isinstance(names, list) and len(names) == width
+    return Feature(str(spec["dtype"]), width, tuple(map(str, names or ())) if named else ())
+
+
+def _row_groups(path: Path) -> tuple[pq.FileMetaData, list[tuple[float, float]]]:
+    """With the first and last episode that each row group may hold."""
+    metadata = pq.read_metadata(path)
+    column = [metadata.schema.column(index).path for index in range(metadata.num_columns)].index("episode_index")
+    statistics = (metadata.row_group(group).column(column).statistics for group in range(metadata.num_row_groups))
+    return metadata, [(s.min, s.max) if s and s.has_min_max else (-math.inf, math.inf) for s in statistics]
+
+
+def _row_group(path: Path, group: int | None, columns: Sequence[str], metadata: pq.FileMetaData = None) -> pa.Table:
+    """Without a group, the whole file."""
+    with pq.ParquetFile(path, metadata=metadata) as parquet:
+        for column in columns:
+            if column not in parquet.schema_arrow.names:
+                raise KeyError(column)
+        groups = range(parquet.num_row_groups) if group is None else [group]
+        return parquet.read_row_groups(groups, list(columns), use_threads=False)

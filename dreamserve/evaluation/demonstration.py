@@ -1,0 +1,103 @@
+"""One episode in a robot's terms, and the requests that the robot would have sent during it."""
+
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dreamserve.errors import StartupError
+from dreamserve.evaluation.dataset import Dataset, Episode, Source
+from dreamserve.evaluation.frames import Pictures, Video
+from dreamserve.evaluation.matching import Match
+from dreamserve_client.robot import Robot
+
+
+class Demonstration:
+    """It holds the table's rows. Frames are read as they are asked for."""
+
+    def __init__(self, dataset: Dataset, episode: Episode, match: Match, robot: Robot) -> None:
+        self._dataset, self._episode, self._match, self._robot = dataset, episode, match, robot
+        sources = (*match.state.values(), *match.actions.values())
+        self._table = dataset.table(episode, ["timestamp", match.prompt, *(source.feature for source in sources)])
+        self.times = self._numbers("timestamp", 1)[:, 0]  # (T,) seconds
+        self.state = {key: self._select(source) for key, source in match.state.items()}  # each (T, width)
+        self.actions = np.hstack([self._select(source) for source in match.actions.values()])  # (T, columns)
+        self.starts = range(0, episode.length, robot.horizon)  # the control step of each request
+        self.prompts = self._read_prompts(match.prompt)  # one for each request
+
+    def cameras(self) -> dict[str, Video | Pictures]:
+        cameras: dict[str, Video | Pictures] = {}
+        for key, feature in self._match.cameras.items():
+            if feature and self._dataset.features[feature].dtype == "video":
+                cameras[key] = self._dataset.video(self._episode, feature)
+            elif feature:
+                cameras[key] = Pictures(self._dataset.table(self._episode, [feature])[feature], feature)
+        return cameras
+
+    def pose(self, step: int) -> np.ndarray:
+        """(columns,): where the arm is, as a row of actions. NaN where no state reports it."""
+        return self._robot.pose({key: values[step] for key, values in self.state.items()})
+
+    def holding_still(self) -> np.ndarray:
+        """(T, columns): the actions of a policy whose every chunk repeats the pose that it was sent."""
+        return np.repeat([self.pose(start) for start in self.starts], self._robot.horizon, axis=0)[: len(self.actions)]
+
+    def requests(self) -> Generator[dict[str, Any], None, None]:
+        """As `run_episode` sends them: a chunk apart, the first with one frame and the rest spaced as in training."""
+        offsets = self._robot.frame_offsets or [0]
+        clips = [[max(start + offset, 0) for offset in offsets] if start else [0] for start in self.starts]
+        rows = sorted({row for clip in clips for row in clip})
+        with ExitStack() as stack:
+            cameras = self.cameras()
+            readers = [stack.enter_context(closing(camera.frames(self.times, rows))) for camera in cameras.values()]
+            upcoming = zip(rows, zip(*readers, strict=True), strict=True)
+            held: dict[int, Sequence[np.ndarray]] = {}  # by row, each camera's frame
+            for start, clip, prompt in zip(self.starts, clips, self.prompts, strict=True):
+                held = {row: frames for row, frames in held.items() if row >= start + offsets[0]}
+                while clip[-1] not in held:
+                    row, held[row] = next(upcoming)
+                request: dict[str, Any] = {key: values[start] for key, values in self.state.items()}
+                for view, (key, camera) in enumerate(cameras.items()):
+                    if len({held[row][view].shape for row in clip}) > 1:
+                        raise StartupError(f"the frames of {camera.name!r} change their size before row {start}")
+                    request[key] = np.stack([held[row][view] for row in clip])
+                yield request | {"prompt": prompt}
+
+    def _select(self, source: Source) -> np.ndarray:
+        return self._numbers(source.feature, self._dataset.features[source.feature].width, source.columns)
+
+    def _numbers(self, feature: str, width: int, columns: Sequence[int] | None = None) -> np.ndarray:
+        values = self._flat(feature, width)
+        if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type) or values.type == pa.bool_()):
+            raise StartupError(f"{feature!r} holds {values.type}; expected numbers")
+        columns = list(columns or range(width))
+        numbers = values.to_numpy(zero_copy_only=False).astype(np.float64).reshape(-1, width)[:, columns]
+        for row, column in np.argwhere(~np.isfinite(numbers)):
+            raise StartupError(f"{feature!r}[{columns[column]}] is {numbers[row, column]} in row {row}")
+        return numbers
+
+    def _flat(self, feature: str, width: int) -> pa.Array:
+        """(T * width,), from a column of values or of lists."""
+        values, lengths = self._table[feature].combine_chunks(), set()
+        while isinstance(values.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            if len(lengths := set(pc.unique(pc.list_value_length(values)).to_pylist())) > 1:
+                break
+            values = values.flatten()
+        if len(lengths) > 1 or len(values) != width * len(self._table):
+            came = "rows of several widths" if len(lengths) > 1 else f"rows {len(values) / len(self._table):g} wide"
+            raise StartupError(f"{feature!r} has {came}; expected {width}")
+        return values
+
+    def _read_prompts(self, feature: str) -> list[str]:
+        """The column holds the text itself, or its number among the dataset's tasks."""
+        values, prompts = self._flat(feature, 1), []
+        for row in self.starts:
+            value = values[row].as_py()
+            prompt = self._dataset.tasks.get(value) if type(value) in (int, float) else value
+            if not isinstance(prompt, str):
+                raise StartupError(f"{feature!r} is {value!r:.80} in row {row}; expected text, or a task in meta/tasks")
+            prompts.append(prompt)
+        return prompts

@@ -1,0 +1,136 @@
+"""An evaluation from top to bottom: match the keys, check the data, play it, and score the answers."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from string import ascii_uppercase
+
+from dreamserve.errors import StartupError
+from dreamserve.evaluation.checks import Checked, check_episodes
+from dreamserve.evaluation.dataset import Dataset, Episode
+from dreamserve.evaluation.matching import Match, check_keys, match_robot
+from dreamserve.evaluation.player import play
+from dreamserve.evaluation.ranges import as_ranges, format_ranges
+from dreamserve.evaluation.results import Results, read_results, server_folder
+from dreamserve.evaluation.run import Run
+from dreamserve.evaluation.scores import RESEEDED, Scores, score
+from dreamserve.evaluation.servers import Server
+from dreamserve.evaluation.wording import counted
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation:
+    """Once it is made, everything that can be checked without a step has been."""
+
+    def __init__(
+        self,
+        dataset_name: str,
+        targets: Sequence[str],
+        folder: Path,
+        chosen: Sequence[range] | None,
+        mapped: Mapping[str, str],
+        api_key: str | None,
+        state_check: str,
+    ) -> None:
+        """`targets` are URLs, whose results go to `folder`, or folders that hold results already."""
+        self.dataset = dataset = Dataset(dataset_name)
+        found: list[Server | Results] = []
+        for target in targets:
+            found += [Server(target, api_key)] if _is_url(target) else read_results(Path(target).expanduser())
+        if len(found) > len(ascii_uppercase):
+            raise StartupError(f"there are {len(found)} servers to compare; expected at most {len(ascii_uppercase)}")
+        check_keys(mapped, [one.description.robot for one in found])
+        servers = [one for one in found if isinstance(one, Server)]
+        parts: list[tuple[Server | None, Results, Match]] = []
+        for one in found:
+            if isinstance(one, Server):
+                match = match_robot(dataset, one.description.robot, mapped)
+                results = Results(server_folder(folder, servers.index(one)), one.url, one.description, match.describe())
+                results.check_continues()
+                parts.append((one, results, match))
+            else:
+                parts.append((None, one, match_robot(dataset, one.description.robot, one.inputs)))
+            _check_comparable(*parts[-1][1:], *parts[0][1:])
+
+        self.episodes = _choose(dataset, chosen, [one for one in found if isinstance(one, Results)])
+        log.info("checking %s of %s", counted(len(self.episodes), "episode"), dataset.name)
+        checked: dict[str, Checked] = {}  # most servers have the same robot
+        self.runs = []
+        for name, (server, results, match) in zip(ascii_uppercase, parts, strict=False):
+            robot = results.description.robot
+            if (key := repr((robot, match))) not in checked:
+                checked[key] = check_episodes(dataset, self.episodes, match, robot, state_check if server else "warn")
+            self.runs.append(Run(name, server, results, dataset, match, checked[key]))
+            _check_same_data(self.runs[-1])
+
+        self._notes = list(dict.fromkeys(note for one in checked.values() for note in one.notes))
+        for note in self._notes:
+            log.warning("%s", note)
+
+    def play(self) -> None:
+        for run in self.runs:
+            if run.server:
+                run.results.start()
+        play(self.runs, self.episodes)
+
+    def finished(self) -> list[Episode]:
+        """Those that every server has played, so that all figures are of the same episodes."""
+        done = set.intersection(*(run.results.answers.episodes() for run in self.runs))
+        return [episode for episode in self.episodes if episode.index in done]
+
+    def score(self, episodes: Sequence[Episode]) -> Scores:
+        scores, notes = score(self.runs, episodes), list(self._notes)
+        if not (complete := len(episodes) == len(self.episodes)):
+            notes.insert(0, f"The run was cut short: these are {len(episodes)} of its {len(self.episodes)} episodes.")
+        if untrained := [run.name for run in self.runs if run.results.description.runtime.get("trained") is False]:
+            notes.append(f"The model of {' and '.join(untrained)} is untrained, so this says nothing of a real one.")
+        if not scores.figures["baselines"][RESEEDED]:
+            notes.append(
+                "There is no baseline with another seed: A takes no seed, or was not first when it was played."
+            )
+        about = {"dataset": self.dataset.name, "revision": self.dataset.files.commit, "complete": complete}
+        return Scores(about | scores.figures | {"notes": notes}, scores.moments, scores.examples)
+
+
+def _is_url(target: str) -> bool:
+    return "://" in target or (bool(re.match(r"[^/]+:\d+($|[/?])", target)) and not Path(target).exists())
+
+
+def _check_comparable(results: Results, match: Match, first: Results, first_match: Match) -> None:
+    actions, expected = (one.description.robot["actions"] for one in (results, first))
+    if (actions["columns"], actions["shape"]) != (expected["columns"], expected["shape"]):
+        raise StartupError(
+            f"{results.url} answers with {actions['shape'][0]} rows of {actions['columns']}, and {first.url} with "
+            f"{expected['shape'][0]} rows of {expected['columns']}; evaluate them one at a time"
+        )
+    for key, source in match.actions.items():
+        if source != first_match.actions[key]:
+            raise StartupError(
+                f"{key} is {source} for {results.url}, and {first_match.actions[key]} for {first.url}; "
+                "give the same --map as for the saved results"
+            )
+
+
+def _choose(dataset: Dataset, chosen: Sequence[range] | None, saved: Sequence[Results]) -> list[Episode]:
+    """Beside saved results, the episodes are by default those that all of them hold."""
+    if saved and not chosen:
+        chosen = as_ranges(set.intersection(*(results.answers.episodes() for results in saved)))
+        if not chosen:
+            raise StartupError(f"no episode is in all of {', '.join(str(results.path) for results in saved)}")
+    episodes = dataset.episodes(chosen)
+    for results in saved:
+        if missing := {episode.index for episode in episodes} - results.answers.episodes():
+            raise StartupError(f"{results.path} has no results for episodes {format_ranges(missing)}")
+    return episodes
+
+
+def _check_same_data(run: Run) -> None:
+    for folder in (run.results.answers, run.results.reseeded):
+        for index in sorted(folder.episodes() & run.checked.digests.keys()):
+            if folder.read(index).digest != run.checked.digests[index]:
+                raise StartupError(
+                    f"{run.results.path} holds the results of other data: episode {index} of {run.dataset.name} is "
+                    "not what was played then"
+                )

@@ -1,0 +1,158 @@
+"""Plays episodes to servers. Each server, and each replica of a fleet, has one episode at a time."""
+
+import logging
+import math
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from concurrent import futures
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from dreamserve.errors import StartupError
+from dreamserve.evaluation.dataset import Episode
+from dreamserve.evaluation.results import AnswerFolder, Answers
+from dreamserve.evaluation.run import Run
+from dreamserve.evaluation.servers import AWAY_SECONDS, LOADING_SECONDS, Server
+from dreamserve_client import HistoryLost, PolicyError, RemotePolicy
+from dreamserve_client.background import in_background
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 3  # at one episode
+
+
+class _Job(NamedTuple):
+    run: Run
+    server: Server
+    episode: Episode
+    takes: list[tuple[AnswerFolder, int | None]]  # where the answers go, and the seed if it is not the server's own
+
+
+def play(runs: Sequence[Run], episodes: Sequence[Episode]) -> None:
+    """Whatever the results lack. Each episode is kept as it ends, so an error or Ctrl-C loses only those under way."""
+    jobs: dict[int, list[_Job]] = defaultdict(list)
+    for run in runs:
+        if run.server is None:
+            continue
+        takes: list[tuple[AnswerFolder, int | None]] = [(run.results.answers, None)]
+        if run is runs[0] and run.server.another_seed is not None:
+            takes.insert(0, (run.results.reseeded, run.server.another_seed))  # first, so no episode is without it
+        done = {folder: folder.episodes() for folder, _ in takes}
+        for episode in episodes:
+            if left := [take for take in takes if episode.index not in done[take[0]]]:
+                jobs[episode.index].append(_Job(run, run.server, episode, left))
+    if jobs:
+        if kept := len(episodes) - len(jobs):
+            log.info("%d of the %d episodes were played before", kept, len(episodes))
+        with (
+            logging_redirect_tqdm(),
+            closing(_Player([job for index in sorted(jobs) for job in jobs[index]])) as player,
+        ):
+            player.run()
+
+
+class _Player:
+    def __init__(self, jobs: Sequence[_Job]) -> None:
+        # By address, so that two adapters of one server do not wait for each other within their round trips.
+        self._queues: dict[str, deque[_Job]] = defaultdict(deque)
+        for job in jobs:
+            self._queues[job.server.address.http_url].append(job)
+        self._policies: list[RemotePolicy] = []
+        self._lanes: list[futures.Future[None]] = []
+        self._stopping, self._counting = threading.Event(), threading.Lock()
+        self._done, self._jobs = 0, len(jobs)
+        chunks = sum(len(job.takes) * math.ceil(job.episode.length / job.run.robot.horizon) for job in jobs)
+        self._progress = tqdm(desc="playing", total=chunks, unit="chunk", smoothing=0, leave=False, disable=None)
+
+    def run(self) -> None:
+        for queue in self._queues.values():
+            servers = dict.fromkeys(job.server for job in queue)
+            for _ in range(min(queue[0].server.lanes, len(queue))):
+                self._start_lane(queue, {server: self._connect(server) for server in servers})
+        for lane in futures.wait(self._lanes, return_when=futures.FIRST_EXCEPTION).done:
+            lane.result()
+
+    def close(self) -> None:
+        """Abandons the requests in flight, and ends their sessions."""
+        self._stopping.set()
+        futures.wait([in_background(policy.close) for policy in self._policies])
+        futures.wait(self._lanes, timeout=1)  # one that is waiting for a server's status is left behind
+        self._progress.close()
+
+    def _connect(self, server: Server) -> RemotePolicy:
+        try:
+            policy = RemotePolicy(
+                server.socket_url, server.api_key, timeout=AWAY_SECONDS, start_timeout=LOADING_SECONDS
+            )
+        except PolicyError as error:
+            raise StartupError(f"cannot evaluate {server.url}: {error}") from None
+        self._policies.append(policy)
+        return policy
+
+    def _start_lane(self, queue: deque[_Job], policies: dict[Server, RemotePolicy]) -> None:
+        def work() -> None:
+            while not self._stopping.is_set():
+                try:
+                    job = queue.popleft()
+                except IndexError:
+                    return
+                try:
+                    self._do(job, policies[job.server])
+                except (PolicyError, StartupError) as error:
+                    raise StartupError(f"episode {job.episode.index} on {job.server.url}: {error}") from error
+
+        self._lanes.append(in_background(work))
+
+    def _do(self, job: _Job, policy: RemotePolicy) -> None:
+        for folder, seed in job.takes:
+            for _ in range(ATTEMPTS):
+                answers = self._attempt(job, policy, seed)
+                job.server.check_unchanged()  # after it, since a restart between two episodes loses no history
+                if answers:
+                    folder.write(job.episode.index, answers)
+                    break
+                log.warning("%s has lost episode %d's history; playing it again", job.server.url, job.episode.index)
+            else:
+                raise StartupError(
+                    f"the server lost the history {ATTEMPTS} times. If it runs with --history off, add ?history=off "
+                    "to its URL; if it is crowded, raise its --max-sessions"
+                )
+        with self._counting:
+            self._done += 1
+            if self._progress.disable:
+                log.info("%s has played episode %d (%d of %d)", job.run.name, job.episode.index, self._done, self._jobs)
+
+    def _attempt(self, job: _Job, policy: RemotePolicy, seed: int | None) -> Answers | None:
+        """None if the server has lost the history, since the rest would not be what a robot gets."""
+        shown, robot = job.run.demonstration(job.episode), job.run.robot
+        chunks, round_trips = [], []
+        try:
+            with closing(shown.requests()) as requests:
+                for request in requests:
+                    sent = time.perf_counter()
+                    chunk = policy.infer(request if seed is None else request | {"seed": seed})["actions"]
+                    round_trips.append(time.perf_counter() - sent)
+                    if chunk.shape != (robot.horizon, len(robot.columns)) or not np.isfinite(chunk).all():
+                        raise StartupError(f"a chunk of shape {chunk.shape} is not the robot's, or is not finite")
+                    chunks.append(chunk)
+                    self._advance(1)
+                    if not job.server.has_history:
+                        policy.reset()  # or the client would take each new start for a loss
+        except HistoryLost:
+            self._advance(-len(chunks))
+            return None
+        finally:
+            if not self._stopping.is_set():
+                policy.reset()
+        actions = np.concatenate(chunks)[: job.episode.length]
+        return Answers(actions, np.array(round_trips), job.run.checked.digests[job.episode.index])
+
+    def _advance(self, chunks: int) -> None:
+        with self._counting:
+            self._progress.update(chunks)

@@ -1,0 +1,115 @@
+"""The report: one HTML file that loads nothing and runs no script. Its size does not grow with the dataset."""
+
+import io
+from collections.abc import Sequence
+from contextlib import closing
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from dreamserve.evaluation import wording
+from dreamserve.evaluation.charts import GREY, Stroke, colour, data_url, line_chart
+from dreamserve.evaluation.dataset import Episode
+from dreamserve.evaluation.ranges import format_ranges
+from dreamserve.evaluation.run import Run
+from dreamserve.evaluation.scores import RESEEDED, STILL, Moment, Scores
+from dreamserve.evaluation.wording import Figures
+
+_DEMONSTRATED = Stroke("demonstrated", GREY, width=4, opacity=0.5)
+_PICTURE_SIZE = (400, 300)
+
+
+def render_report(scores: Scores, runs: Sequence[Run], episodes: Sequence[Episode]) -> str:
+    figures, strokes = scores.figures, [Stroke(run.name, colour(number)) for number, run in enumerate(runs)]
+    if len(runs) > 1:  # so that it shows under a server that nearly equals it
+        strokes[0] = strokes[0]._replace(width=2.4)
+        strokes[1:] = [stroke._replace(width=1.0) for stroke in strokes[1:]]
+    baselines = [
+        (Stroke("holding still", GREY, dashed=True), figures["baselines"][STILL]),
+        (Stroke("A with another seed", colour(0), dashed=True, opacity=0.7), figures["baselines"][RESEEDED]),
+    ]
+    servers = list(zip(strokes, figures["servers"], strict=True))
+    policies = [(stroke, policy) for stroke, policy in baselines if policy] + servers
+    templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    templates.filters |= {"number": wording.number, "counted": wording.counted, "setting": wording.setting}
+    return templates.from_string((files(__package__) / "report.html").read_text(encoding="utf-8")).render(
+        **figures,
+        caveat=wording.CAVEAT,
+        distinctions=wording.distinctions,
+        episode_ranges=format_ranges(figures["episodes"]),
+        strokes=strokes,
+        demonstrated=_DEMONSTRATED,
+        policies=policies,
+        largest={c: max(policy["mae"][c] or 0 for _, policy in policies) or 1 for c in figures["columns"]},
+        comparisons=[_comparison(stroke, server, figures) for stroke, server in servers[1:]],
+        by_row={column: _by_row(policies, column) for column in figures["columns"]},
+        examples={title: _example(runs, strokes, episode) for title, episode in scores.examples.items()},
+        moments=[_moment(runs, strokes, episodes[moment.position], moment) for moment in scores.moments],
+    )
+
+
+def _comparison(stroke: Stroke, server: Figures, figures: Figures) -> dict[str, Any]:
+    """Each column's interval as a share of the first server's error, placed on one axis from 0 to 100."""
+    first, reseeded, shares = figures["servers"][0], figures["baselines"][RESEEDED], {}
+    for column, difference in server["difference"].items():
+        low, high = server["interval"][column] if server["interval"] else (difference, difference)
+        if first["mae"][column]:
+            shares[column] = np.array([low, difference, high]) / first["mae"][column]
+    reach = max((np.abs(share).max() for share in shares.values()), default=0) or 0.01
+    rows = [
+        {
+            "column": column,
+            "direction": wording.direction(server, column),
+            "places": 50 + 50 * shares[column] / reach if column in shares else None,
+            "seed_distance": reseeded and reseeded["distance"][column],
+        }
+        for column in figures["columns"]
+    ]
+    return {"server": server, "colour": stroke.colour, "reach": wording.percent(reach), "rows": rows}
+
+
+def _by_row(policies: Sequence[tuple[Stroke, Figures]], column: str) -> str:
+    errors = [(stroke, np.array(policy["mae_by_row"][column], float)) for stroke, policy in policies]
+    return line_chart([(stroke, np.arange(len(y)), y) for stroke, y in errors], whole_x=True, floor=True)
+
+
+def _example(runs: Sequence[Run], strokes: Sequence[Stroke], episode: Episode) -> dict[str, Any]:
+    shown, robot = runs[0].demonstration(episode), runs[0].robot
+    seconds, breaks = np.arange(episode.length) / robot.fps, list(shown.starts[1:])
+    chunked = [np.insert(run.results.answers.read(episode.index).actions, breaks, np.nan, axis=0) for run in runs]
+    charts = {}
+    for index, column in enumerate(robot.columns):
+        predicted = [
+            (s, np.insert(seconds, breaks, np.nan), y[:, index]) for s, y in zip(strokes, chunked, strict=True)
+        ]
+        charts[column] = line_chart([(_DEMONSTRATED, seconds, shown.actions[:, index]), *predicted])
+    return {"episode": episode.index, "prompts": list(dict.fromkeys(shown.prompts)), "charts": charts}
+
+
+def _moment(runs: Sequence[Run], strokes: Sequence[Stroke], episode: Episode, moment: Moment) -> dict[str, Any]:
+    run = runs[moment.run]
+    shown, robot = run.demonstration(episode), run.robot
+    rows = np.arange(moment.start, min(moment.start + robot.horizon, episode.length))
+    demonstrated = shown.actions[rows, moment.column]
+    predicted = [other.results.answers.read(episode.index).actions[rows, moment.column] for other in runs]
+    lines = zip([_DEMONSTRATED, *strokes], [demonstrated, *predicted], strict=True)
+    pictures = {}
+    for key, camera in shown.cameras().items():
+        with closing(camera.frames(shown.times, [moment.start])) as frames:
+            picture = Image.fromarray(next(frames))
+        picture.thumbnail(_PICTURE_SIZE)
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        pictures[key] = data_url("image/jpeg", jpeg.getvalue())
+    return {
+        "episode": episode.index,
+        "step": moment.start,
+        "prompt": shown.prompts[shown.starts.index(moment.start)],
+        "server": run.name,
+        "column": robot.columns[moment.column],
+        "error": np.abs(predicted[moment.run] - demonstrated).mean(),
+        "chart": line_chart([(stroke, rows / robot.fps, y) for stroke, y in lines]),
+        "pictures": pictures,
+    }

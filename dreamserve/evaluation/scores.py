@@ -1,0 +1,137 @@
+"""The figures, as `--json` writes them, and the moments that are worth a look. It reads one episode at a time."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dreamserve.evaluation.dataset import Episode
+from dreamserve.evaluation.intervals import interval
+from dreamserve.evaluation.run import Run
+from dreamserve.evaluation.wording import verdict
+
+MOMENTS = 6
+STILL, RESEEDED = "holding_still", "another_seed"
+
+
+class Moment(NamedTuple):
+    badness: float  # the column's mean error in this chunk, as a share of its range
+    position: int  # in the list of episodes
+    start: int
+    run: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    figures: dict[str, Any]
+    moments: list[Moment]  # the worst first
+    examples: dict[str, Episode]  # by what each is an example of
+
+
+class _Tally:
+    """One policy's sums of absolute errors."""
+
+    def __init__(self, episodes: int, horizon: int, columns: int) -> None:
+        self.by_episode, self.by_row = np.zeros((episodes, columns)), np.zeros((horizon, columns))
+        self.distance = np.zeros((episodes, columns))  # from the first server's actions
+        self.round_trips: list[np.ndarray] = []
+
+    def add(self, position: int, actions: np.ndarray, demonstrated: np.ndarray, first: np.ndarray) -> None:
+        errors = np.abs(actions - demonstrated)
+        self.by_episode[position] = errors.sum(axis=0)
+        np.add.at(self.by_row, np.arange(len(errors)) % len(self.by_row), errors)
+        self.distance[position] = np.abs(actions - first).sum(axis=0, dtype=np.float64)
+
+
+def score(runs: Sequence[Run], episodes: Sequence[Episode]) -> Scores:
+    first, robot, scale = runs[0], runs[0].robot, runs[0].checked.scale
+    folders = {run.name: run.results.answers for run in runs}
+    if first.results.reseeded.episodes() >= {episode.index for episode in episodes}:
+        folders[RESEEDED] = first.results.reseeded
+    tallies = {name: _Tally(len(episodes), robot.horizon, len(robot.columns)) for name in (*folders, STILL)}
+    worst: list[list[Moment]] = [[] for _ in robot.columns]
+    for position, episode in enumerate(episodes):
+        shown = first.demonstration(episode)
+        actions = {STILL: shown.holding_still()}
+        for name, folder in folders.items():
+            answers = folder.read(episode.index)
+            actions[name] = answers.actions
+            tallies[name].round_trips.append(answers.round_trips)
+        for name, tally in tallies.items():
+            tally.add(position, actions[name], shown.actions, actions[first.name])
+        errors = np.abs(np.array([actions[run.name] for run in runs]) - shown.actions) / scale
+        for start in shown.starts:
+            for column, by_run in enumerate(errors[:, start : start + robot.horizon].mean(axis=1).T):
+                moment = Moment(float(by_run.max()), position, start, int(by_run.argmax()), column)
+                worst[column] = heapq.nlargest(MOMENTS, [*worst[column], moment])
+
+    rows = np.array([episode.length for episode in episodes])
+    policies = {name: _figures(tally, tallies[first.name], rows, robot.columns) for name, tally in tallies.items()}
+    servers = [_about(run) | policies[run.name] for run in runs]
+    for server in servers[1:]:
+        server["verdict"] = verdict(server, servers[0], policies.get(RESEEDED), len(episodes))
+    figures = {
+        "episodes": [episode.index for episode in episodes],
+        "control_steps": int(rows.sum()),
+        "columns": robot.columns,
+        "fps": robot.fps,
+        "servers": servers,
+        "baselines": {name: policies.get(name) for name in (STILL, RESEEDED)},
+    }
+
+    ranked = np.argsort((tallies[first.name].by_episode / scale).sum(axis=1) / rows)
+    apart = sum((tallies[run.name].distance / scale).sum(axis=1) for run in runs) / rows
+    examples = {int(ranked[(len(ranked) - 1) // 2]): "A typical episode"}
+    examples.setdefault(int(ranked[-1]), f"The worst for {first.name}")
+    if apart.any():
+        examples.setdefault(int(apart.argmax()), "Where the servers differ most")
+    return Scores(figures, _choose_moments(worst), {title: episodes[position] for position, title in examples.items()})
+
+
+def _choose_moments(worst: Sequence[list[Moment]]) -> list[Moment]:
+    """Different chunks, from the columns in turn, or a gripper that closes late would fill the page."""
+    chosen: dict[tuple[int, int], Moment] = {}
+    for _ in range(MOMENTS):
+        for moments in sorted(worst, reverse=True):
+            moment = next((moment for moment in moments if (moment.position, moment.start) not in chosen), None)
+            if moment and len(chosen) < MOMENTS:
+                chosen[moment.position, moment.start] = moment
+    return sorted(chosen.values(), reverse=True)
+
+
+def _about(run: Run) -> dict[str, Any]:
+    results = run.results
+    return {
+        "name": run.name,
+        "url": results.url,
+        "saved": None if run.server else str(results.path),
+        "settings": results.description.runtime | results.description.settings,
+        "inputs": results.inputs,
+    }
+
+
+def _figures(tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[str]) -> dict[str, Any]:
+    def by_column(values: np.ndarray) -> dict[str, Any]:
+        """The last axis is the columns'. What is not known is None, since JSON has no NaN."""
+        return dict(zip(columns, np.where(np.isnan(values), np.array(None), values).T.tolist(), strict=True))
+
+    horizon = len(tally.by_row)
+    counts = np.array([(rows - row + horizon - 1) // horizon for row in range(horizon)]).sum(axis=1)
+    figures: dict[str, Any] = {
+        "mae": by_column(tally.by_episode.sum(axis=0) / rows.sum()),
+        "mae_by_row": by_column(tally.by_row / np.where(counts, counts, np.nan)[:, None]),
+        "mae_by_episode": by_column(tally.by_episode / rows[:, None]),
+    }
+    if tally.round_trips:
+        median, slow = 1000 * np.percentile(np.concatenate(tally.round_trips), [50, 95])
+        figures["round_trip_ms"] = {"median": float(median), "p95": float(slow)}
+    if tally is not first:
+        differences = tally.by_episode - first.by_episode
+        bounds = interval(differences, rows)
+        figures["difference"] = by_column(differences.sum(axis=0) / rows.sum())
+        figures["interval"] = None if bounds is None else by_column(bounds)
+        figures["distance"] = by_column(tally.distance.sum(axis=0) / rows.sum())
+    return figures

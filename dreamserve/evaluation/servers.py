@@ -1,0 +1,88 @@
+"""A server, as far as an evaluation depends on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from dreamserve.errors import StartupError
+from dreamserve_client.address import Address
+from dreamserve_client.channel import Channel
+from dreamserve_client.errors import PolicyError
+
+FIRST_CONTACT_SECONDS = 10.0
+AWAY_SECONDS = 600.0  # for a server that restarts. The time in which it says that it is loading is counted apart
+LOADING_SECONDS = 7200.0
+
+
+@dataclass(frozen=True)
+class Description:
+    robot: dict[str, Any]  # as in /v1/status
+    settings: dict[str, Any]  # what decides its actions. No results are mixed across a change in these
+    runtime: dict[str, Any]  # what else is worth telling
+
+    def change_from(self, before: "Description") -> str | None:
+        changes = [
+            f"{name} is {self.settings.get(name)}, and was {before.settings.get(name)}"
+            for name in self.settings | before.settings
+            if self.settings.get(name) != before.settings.get(name)
+        ]
+        return "; ".join(changes) or None
+
+
+class Server:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url, self.api_key = url, api_key
+        try:
+            self.address = Address(url, api_key)
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+        parts = urlsplit(self.address.url)
+        options = [option for option in parts.query.split("&") if option and option.partition("=")[0] != "record"]
+        # An evaluation would push the robots' own recordings out of the server's budget.
+        self.socket_url = parts._replace(query="&".join([*options, "record=off"])).geturl()
+        self.has_history = parse_qs(parts.query).get("history", ["on"])[-1] != "off"
+        status = self._status(FIRST_CONTACT_SECONDS)
+        self.description = self._describe(status)
+        # As many episodes as run without waiting for each other, or evicting each other's sessions.
+        self.lanes = min(len(status.get("replicas") or [None]), status["sessions"]["max"])
+
+    @property
+    def another_seed(self) -> int | None:
+        seed = self.description.settings.get("seed")
+        return seed ^ 1 if isinstance(seed, int) else None  # a neighbour, which is within the same bounds
+
+    def check_unchanged(self) -> None:
+        if change := self._describe(self._status(AWAY_SECONDS)).change_from(self.description):
+            raise StartupError(f"{self.url} has come back as another server: {change}")
+
+    def _status(self, timeout: float) -> dict[str, Any]:
+        try:
+            return Channel(self.address, timeout, LOADING_SECONDS).status()
+        except PolicyError as error:
+            raise StartupError(f"cannot evaluate {self.url}: {error}") from None
+
+    def _describe(self, status: Mapping[str, Any]) -> Description:
+        adapter = self.address.adapter
+        try:
+            if adapter and adapter not in status["adapters"]:
+                known = ", ".join(status["adapters"]) or "none"
+                raise StartupError(f"{self.url} has no adapter {adapter!r}; it has {known}")
+            model, runtime = status["model"], dict(status["runtime"] or {})
+            served = status["adapters"][adapter] if adapter else {**model, "robot": status["robot"]}
+            robot = served["robot"]
+            if (dialect := robot.get("dialect", "openpi")) != "openpi" or not robot["actions"]["fps"]:
+                raise StartupError(
+                    f"{self.url} serves {model['name']}, whose robots speak the {dialect!r} dialect; eval plays "
+                    "episodes only in the 'openpi' dialect, to a model with a fixed rate"
+                )
+            settings = {
+                "identity": served["identity"],
+                "dtype": runtime.pop("dtype", None),
+                **{name: parameter["default"] for name, parameter in status["recipe"].items()},
+                "history": "on" if self.has_history else "off",
+            }
+            names = {"model": model["name"], "revision": model.get("revision"), "adapter": adapter}
+            return Description(robot, settings, names | {"trained": model["trained"]} | runtime)
+        except (KeyError, TypeError, AttributeError):
+            raise StartupError(f"{self.url} does not describe its robot in /v1/status as dreamserve does") from None

@@ -1,0 +1,98 @@
+"""The figures in words, for the terminal and the report alike."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Figures = Mapping[str, Any]
+
+CAVEAT = (
+    "Open-loop error is not task success. The model saw the demonstration and never the effect of its own actions, and "
+    "another good way to do the task counts as error. Use it to choose what to try on the robot."
+)
+_COLUMNS_NAMED = 4
+
+
+def number(value: float | None, sign: str = "") -> str:
+    """In decimals, so that the sizes in a table show at a glance."""
+    if not value:
+        return "-" if value is None else "0"
+    if abs(value) < 1e-8:
+        return format(value, f"{sign}.0e")
+    decimals = (2 if abs(value) >= 1e-3 else 1) - math.floor(math.log10(abs(value)))
+    return format(value, f"{sign}.{max(decimals, 0)}f")
+
+
+def percent(share: float, sign: str = "") -> str:
+    decimals = 1 - math.floor(math.log10(abs(100 * share))) if share else 0
+    return format(100 * share, f"{sign},.{max(decimals, 0)}f") + "%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def direction(server: Figures, column: str) -> str | None:
+    """Against the first server. None if the data cannot tell."""
+    low, high = server["interval"][column] if server["interval"] else (0, 0)
+    return "worse" if low > 0 else "better" if high < 0 else None
+
+
+def verdict(server: Figures, first: Figures, reseeded: Figures | None, episodes: int) -> str:
+    name, other, columns = server["name"], first["name"], list(server["mae"])
+    if not any(server["distance"].values()):
+        return f"{name} gives the same actions as {other}."
+    findings = {way: [c for c in columns if direction(server, c) == way] for way in ("worse", "better")}
+    if not server["interval"]:
+        sentences = [f"One episode cannot tell {name} from {other}: an interval needs at least two."]
+    elif any(findings.values()):
+        sentences = [
+            f"{name} is {way} than {other} in {_listed(found, server, first)}."
+            for way, found in findings.items()
+            if found
+        ]
+        if sum(map(len, findings.values())) < len(columns):
+            sentences.append("In the other columns these episodes cannot tell them apart.")
+    else:
+        sentences = [f"These {episodes:,} episodes cannot tell {name} from {other}."]
+    if server["interval"] and (most := _largest_ratio({c: server["interval"][c][1] for c in columns}, first["mae"])):
+        sentences.append(f"The intervals allow at most {percent(most)} more error than {other}'s in any column.")
+    if reseeded and (most := _largest_ratio(server["distance"], reseeded["distance"])):
+        sentences.append(f"{name} moves {other}'s actions by at most {percent(most)} of what another seed does.")
+    return " ".join(sentences)
+
+
+def distinctions(server: Figures, servers: Sequence[Figures]) -> str:
+    """Its model and precision, and whatever else is not the same for all."""
+    settings = server["settings"]
+    differing = [
+        name
+        for name, value in settings.items()
+        if any(other["settings"].get(name, value) != value for other in servers)
+    ]
+    if {"model", "revision", "adapter", "dtype"} & set(differing):  # which say more plainly that the identity differs
+        differing = [name for name in differing if name not in ("identity", "model", "dtype")]
+    words = [str(settings[name]) for name in ("model", "dtype") if settings.get(name)]
+    return ", ".join(words + [f"{name} {setting(settings[name])}" for name in differing if settings[name] is not None])
+
+
+def setting(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _listed(columns: Sequence[str], server: Figures, first: Figures) -> str:
+    """The largest changes first."""
+    shares = {c: server["difference"][c] / first["mae"][c] if first["mae"][c] else float("inf") for c in columns}
+    ordered = sorted(columns, key=lambda column: -abs(shares[column]))
+    named = [
+        f"{c} ({percent(shares[c], '+') if abs(shares[c]) < 100 else number(server['difference'][c], '+')})"
+        for c in ordered[:_COLUMNS_NAMED]
+    ]
+    return ", ".join(named) + (f" and {len(columns) - len(named)} more" if len(columns) > len(named) else "")
+
+
+def _largest_ratio(values: Mapping[str, float], scales: Mapping[str, float]) -> float | None:
+    """None if a column has a value and nothing to measure it by."""
+    if any(value > 0 and not scales[column] for column, value in values.items()):
+        return None
+    return max((value / scales[column] for column, value in values.items() if value > 0), default=None)

@@ -1,0 +1,130 @@
+"""Differences between servers, their intervals, and results that were saved."""
+
+import numpy as np
+import pytest
+
+from dreamserve.errors import StartupError
+from dreamserve.evaluation.intervals import interval, student_t
+from dreamserve.evaluation.wording import number, percent
+from tests.support.datasets import echo_episode, evaluate, steps_run, write_dataset, write_echo, write_video
+
+
+def echo_errors(episode, gain, history=True):
+    """(T, 2), worked out from what the example family says that it does."""
+    poses, chunks = episode["joints"][::8], []
+    for call, pose in enumerate(poses):
+        mean = poses[call // 4 * 4 : call + 1].mean(axis=0) if history else pose
+        chunks.append(pose + np.linspace(0, gain, 8)[:, None] * (mean - pose))
+    return np.abs(np.concatenate(chunks)[: len(episode["joints"])] - episode["action.joints"])
+
+
+def test_every_figure_against_a_calculation_of_its_own(serve_echo, tmp_path, capsys):
+    episodes = [echo_episode(index, rows) for index, rows in enumerate([43, 17, 24, 5, 30, 33, 36, 41])]
+    figures = evaluate(write_dataset(tmp_path / "data", episodes, fps=10), serve_echo(0.5).url, serve_echo(4).url)
+    first, second = figures["servers"]
+    for policy, gain in ((first, 0.5), (second, 4), (figures["baselines"]["holding_still"], 0)):
+        errors = [echo_errors(episode, gain) for episode in episodes]
+        expected = {
+            "mae": np.concatenate(errors).mean(axis=0),
+            "mae_by_episode": [error.mean(axis=0) for error in errors],
+            "mae_by_row": [np.concatenate([error[row::8] for error in errors]).mean(axis=0) for row in range(8)],
+        }
+        for name, values in expected.items():
+            np.testing.assert_allclose(np.transpose(list(policy[name].values())), values, atol=1e-6)
+    for column, (low, high) in second["interval"].items():
+        assert second["difference"][column] == pytest.approx(second["mae"][column] - first["mae"][column])
+        assert 0 < low < second["difference"][column] < high
+    assert figures["control_steps"] == 229 and figures["baselines"]["another_seed"] is None
+    assert 0 < first["round_trip_ms"]["median"] <= first["round_trip_ms"]["p95"]
+    assert second["verdict"].startswith("B is worse than A in joints[")
+    table = capsys.readouterr().out
+    assert number(second["mae"]["joints[1]"]) in table and "B is worse" in table and "not task success" in table
+
+
+def test_it_says_when_the_data_cannot_tell_servers_apart(serve_echo, tmp_path):
+    episodes = [echo_episode(0), echo_episode(0)]
+    episodes[0]["action.joints"] = np.full((20, 2), 0.9)  # whatever helps with one does harm with the other
+    episodes[1]["action.joints"] = np.full((20, 2), -0.9)
+    dataset, urls = write_dataset(tmp_path / "data", episodes, fps=10), [serve_echo(gain).url for gain in (1, 1.1)]
+    _, near, same = evaluate(dataset, *urls, urls[0])["servers"]
+    assert near["verdict"].startswith("These 2 episodes cannot tell B from A. The intervals allow at most")
+    assert same["verdict"] == "C gives the same actions as A."
+    alone = evaluate(dataset, *urls, "--episodes", 1)["servers"][1]
+    assert alone["interval"] is None and alone["verdict"].startswith("One episode cannot tell B from A")
+
+
+def test_a_server_without_history(serve_echo, demos):
+    server = serve_echo(history="off")
+    with pytest.raises(StartupError, match=r"add \?history=off"):
+        evaluate(demos, server.url)
+    [figures] = evaluate(demos, server.url + "?history=off", "--episodes", 0)["servers"]
+    expected = echo_errors(echo_episode(0), 1, history=False).mean(axis=0)
+    np.testing.assert_allclose(list(figures["mae"].values()), expected, atol=1e-6)
+
+
+def test_saved_runs_compare_as_live_ones_do(serve_echo, demos, tmp_path):
+    def scores(*words):
+        left_out = ("saved", "round_trip_ms")
+        return [{k: v for k, v in s.items() if k not in left_out} for s in evaluate(demos, *words)["servers"]]
+
+    first, second, chosen = serve_echo(1), serve_echo(2), ("--episodes", "0,2")
+    live = scores(first.url, second.url, "--save", tmp_path / "both", *chosen)
+    scores(first.url, "--save", tmp_path / "a", *chosen)
+    first.stop()
+    assert scores(tmp_path / "a", second.url, "--save", tmp_path / "b") == live
+    second.stop()
+    assert scores(tmp_path / "a", tmp_path / "b") == scores(tmp_path / "both") == live
+    assert scores(tmp_path / "a", tmp_path / "both" / "2") == live
+    with pytest.raises(StartupError, match="has no results for episodes 1"):
+        scores(tmp_path / "a", "--episodes", "0-2")
+
+
+def test_saved_results_are_never_mixed_with_those_of_another_server_or_other_data(serve_echo, demos, tmp_path):
+    server, saved = serve_echo(), tmp_path / "saved"
+    evaluate(demos, server.url, "--save", saved)
+    before, steps = {file: file.read_bytes() for file in saved.rglob("*.*")}, steps_run(server)
+    moved, filmed = write_echo(tmp_path / "moved", tasks=["another task"]), write_echo(tmp_path / "filmed")
+    write_video(next(filmed.rglob("*000001.mp4")), [np.full((48, 64, 3), 99, np.uint8)] * 21, 10)
+    for words, said in [
+        ([demos, serve_echo(2).url, "--save", saved], "identity is"),
+        ([demos, serve_echo(sampling=["speed=2"]).url, "--save", saved], "speed is 2.0, and was 1.0"),
+        ([demos, server.url, "--save", saved, "--map", "joints=joints[1,0]"], r"is joints\[1,0\], and was joints\[0:2"),
+        ([demos, saved, server.url, "--map", "action.joints=joints"], "give the same --map"),
+        ([moved, saved], "results of other data: episode 0"),
+        ([filmed, server.url, "--save", saved], "results of other data: episode 1"),
+    ]:
+        with pytest.raises(StartupError, match=said):
+            evaluate(*words)
+    assert {file: file.read_bytes() for file in saved.rglob("*.*")} == before and steps_run(server) == steps
+    (saved / "1" / "000001.npz").write_bytes(b"PK\3\4")
+    with pytest.raises(StartupError, match=r"000001\.npz cannot be read"):
+        evaluate(demos, saved)
+
+
+@pytest.mark.parametrize(
+    ("probability", "degrees", "published"),
+    [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.99, 5, 4.032), (0.999, 1, 636.62), (0.95, 30, 2.042), (0.99, 1000, 2.581)],
+)
+def test_students_t(probability, degrees, published):
+    assert student_t(probability, degrees) == pytest.approx(published, rel=2e-4)
+
+
+def test_equal_episodes_give_students_interval():
+    means = np.array([[1.0], [2], [4]])
+    reach = 4.303 * means.std(ddof=1) / 3**0.5
+    np.testing.assert_allclose(interval(10 * means, np.full(3, 10))[:, 0], [7 / 3 - reach, 7 / 3 + reach], rtol=1e-3)
+
+
+def test_equal_servers_are_told_apart_in_about_one_comparison_of_twenty_whatever_the_lengths():
+    random, alarms = np.random.default_rng(0), 0
+    for _ in range(1000):
+        rows = random.integers(50, 500, 10)
+        low, high = interval(random.normal(size=(10, 8)) * rows[:, None], rows)
+        alarms += ((low > 0) | (high < 0)).any()
+    assert 25 <= alarms <= 75
+
+
+def test_numbers_keep_their_size():
+    values = [None, 0, 1234.5, 0.25, -0.00123, 2.2e-5, 3e-12]
+    assert list(map(number, values)) == ["-", "0", "1234", "0.250", "-0.00123", "0.000022", "3e-12"]
+    assert [percent(share, "+") for share in (12.5, -0.081, 3.3e-7)] == ["+1,250%", "-8.1%", "+0.000033%"]
