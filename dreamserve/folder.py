@@ -17,10 +17,12 @@ class Folder:
     """Counts and deletes only the files that match its pattern. One thread at a time may use it.
 
     Files are reached through the locked handle and never by path, since the path may come to name another's folder.
+
+    A file may have a companion, named as it is with the suffix `companion`, which counts in its size and goes with it.
     """
 
-    def __init__(self, path: Path, pattern: str, budget: int) -> None:
-        self.path, self.budget, self._pattern = path, budget, pattern
+    def __init__(self, path: Path, pattern: str, budget: int, companion: str = "") -> None:
+        self.path, self.budget, self._pattern, self._companion = path, budget, pattern, companion
         try:
             self._take()
         except BlockingIOError:
@@ -37,13 +39,22 @@ class Folder:
             # On the folder itself, so that it works on a read-only disk, and ends with the process however that ends.
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with os.scandir(handle) as entries:
-                found = [(e.stat(), e.name) for e in entries if fnmatchcase(e.name, self._pattern) and e.is_file()]
+                found = [(e.stat(), e.name) for e in entries if self._matches(e.name) and e.is_file()]
         except OSError:
             os.close(handle)
             raise
         self._handle = handle
-        self.sizes = OrderedDict((name, status.st_size) for status, name in sorted(found, key=_age))  # oldest first
-        self.used = sum(self.sizes.values())
+        self.sizes: OrderedDict[str, int] = OrderedDict()  # oldest first
+        self.used = 0
+        for status, name in sorted(found, key=_age):
+            name = name.removesuffix(self._companion)
+            self.wrote(name, self.sizes.get(name, 0) + status.st_size)
+        for name in self.sizes.keys() - {name for _, name in found}:  # a crash has left only the companion
+            with suppress(OSError):
+                self.delete(name)
+
+    def _matches(self, name: str) -> bool:
+        return fnmatchcase(name.removesuffix(self._companion), self._pattern)
 
     def renew(self) -> None:
         """Before a write: if the folder has been removed or moved, make it again, unless another server has."""
@@ -59,13 +70,18 @@ class Folder:
         """A new file is readable by its owner alone."""
         return open(name, mode, opener=lambda _, flags: os.open(name, flags, 0o600, dir_fd=self._handle))
 
-    def size_on_disk(self, name: str) -> int | None:
+    def stat(self, name: str) -> os.stat_result | None:
         """None if there is no such file."""
         try:
             status = os.stat(name, dir_fd=self._handle)
         except FileNotFoundError:
             return None
-        return status.st_size if stat.S_ISREG(status.st_mode) else None
+        return status if stat.S_ISREG(status.st_mode) else None
+
+    def size_on_disk(self, name: str) -> int | None:
+        """With its companion. None if there is neither."""
+        sizes = [status.st_size for status in map(self.stat, {name, name + self._companion}) if status]
+        return sum(sizes) if sizes else None
 
     def wrote(self, name: str, size: int) -> None:
         self.used += size - self.sizes.pop(name, 0)
@@ -77,7 +93,13 @@ class Folder:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._handle)
+        self.delete_companion(name)
         self.used -= self.sizes.pop(name, 0)
+
+    def delete_companion(self, name: str) -> None:
+        if self._companion and self.stat(name + self._companion):
+            with suppress(FileNotFoundError):
+                os.unlink(name + self._companion, dir_fd=self._handle)
 
     def make_room(self, extra: int, spared: Callable[[str], bool]) -> list[str]:
         """Delete the oldest files until `extra` more bytes fit, or only spared ones are left. Returns their names."""

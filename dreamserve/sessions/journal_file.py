@@ -7,21 +7,23 @@
 
 Every format keeps this envelope, so that an older server can tell a newer file from a damaged one. In format 1 the
 payload is a safetensors file: `record` (JSON as bytes), `actions`, `video` if there is one, and `journal.*`. A
-reader ignores the keys of `record` that it does not know.
+reader ignores the keys of `record` that it does not know. Format 2 has no `journal.*`: the arrays are in a second file
+(array_file.py), and `record` has `last_entry`, an extent of that file.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from dreamserve.policy import Arrays
 from dreamserve.step import Journal, StepResult, storable
 
-FORMAT = 1
+FORMAT = 2  # the newest
 HEADER_BYTES = 44
 _MAGIC = b"DSJOURNL"
 
@@ -44,6 +46,12 @@ class SavedSession:
     request_digest: str
     shared: bool = False  # two robots have used its id
     progress: Progress | None = None
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
+    digest: str  # SHA-256, in hexadecimal
 
 
 class Damaged(Exception):
@@ -69,7 +77,8 @@ def seal(payload: bytes, version: int = FORMAT) -> bytes:
     return b"".join([_MAGIC, number, checksum.digest(), payload])
 
 
-def encode(saved: SavedSession) -> bytes:
+def encode(saved: SavedSession, last_entry: Extent | None = None) -> bytes:
+    """In format 2 if the journal's arrays are elsewhere, and else in format 1."""
     result, journal = saved.result, saved.result.journal
     fields = {
         "session_id": result.session_id,
@@ -85,15 +94,21 @@ def encode(saved: SavedSession) -> bytes:
         "shared": saved.shared,
         "progress": saved.progress and asdict(saved.progress),
     }
-    arrays = {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
+    if last_entry:
+        fields["last_entry"] = last_entry
+    arrays = {} if last_entry else {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
     arrays["record"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
     arrays["actions"] = np.ascontiguousarray(result.actions)
     if result.video is not None:
         arrays["video"] = np.frombuffer(result.video, np.uint8)
-    return seal(safetensors.numpy.save(arrays))
+    return seal(safetensors.numpy.save(arrays), 2 if last_entry else 1)
 
 
-def decode(content: bytes) -> SavedSession:
+def _no_arrays(last_entry: Extent) -> Arrays:
+    raise Damaged("the file of its arrays is missing")
+
+
+def decode(content: bytes, read_arrays: Callable[[Extent], Arrays] = _no_arrays) -> SavedSession:
     version, payload = format_of(content), content[HEADER_BYTES:]
     if version is None or seal(payload, version) != content:
         raise Damaged("its checksum is wrong")
@@ -104,7 +119,9 @@ def decode(content: bytes) -> SavedSession:
         fields = json.loads(arrays.pop("record").tobytes())
         video = arrays.pop("video").tobytes() if "video" in arrays else None
         actions = arrays.pop("actions")
-        kept = {name.removeprefix("journal."): array for name, array in arrays.items()}
+        kept: Arrays = {name.removeprefix("journal."): array for name, array in arrays.items()}
+        if version == 2:
+            kept = read_arrays(Extent(*fields["last_entry"]))
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
         facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
         result = StepResult(journal, actions, video=video, queue_ms=fields.get("queue_ms", 0.0), **facts)

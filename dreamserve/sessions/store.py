@@ -8,14 +8,17 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamserve.errors import StepError, one_line
 from dreamserve.folder import Folder
-from dreamserve.sessions import journal_file
-from dreamserve.sessions.journal_file import Damaged, SavedSession
+from dreamserve.policy import Arrays
+from dreamserve.sessions import array_file, journal_file
+from dreamserve.sessions.array_file import Layout, Stamp, Update
+from dreamserve.sessions.journal_file import Damaged, Extent, SavedSession
 from dreamserve.sessions.table import REMEMBERED_IDS, key_of
 
 log = logging.getLogger(__name__)
@@ -23,19 +26,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 HUNG_SECONDS = 60
 _SUFFIX = ".journal"
+_ARRAYS = ".arrays"  # after the name of the session's own file
 _UNFINISHED = "journal.unfinished"
+# Up to these sizes a journal is written whole, in format 1, which takes one fsync fewer. That of a robot that commits
+# is known to grow, and is saved twice a chunk.
+WHOLE_BYTES, WHOLE_GROWING_BYTES = 8 << 20, 256 << 10
 
 
 class SessionStore:
     """Sessions are known here by their key, a digest of the id. A failing disk costs only durability."""
 
     def __init__(self, path: Path, budget: int) -> None:
-        self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget)
+        self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget, _ARRAYS)
         self._thread = ThreadPoolExecutor(1, "store")
         self._stale: set[str] = set()  # files that are out of date and could not be deleted
         # Of the files that this server has written or read, and None for those that it has deleted. A file that is put
         # in their place, such as an older copy, is not the session's history.
         self._checksums: OrderedDict[str, bytes | None] = OrderedDict()
+        self._layouts: dict[str, Layout] = {}  # of the live sessions in format 2
         self._failures = self._dropped = 0
         self._error: str | None = None
         self._busy_since: float | None = None
@@ -95,13 +103,14 @@ class SessionStore:
         try:
             with self._folder.open(name, "rb") as file:
                 content = file.read()
+            saved = journal_file.decode(content, partial(self._read_arrays, name))
         except FileNotFoundError:
             return None
         except OSError as error:  # only bytes that were read, and are wrong, are damage
             raise StepError(
                 f"the session cannot be read just now ({error.strerror}); nothing is lost: send the request again"
             ) from None
-        saved, checksum = journal_file.decode(content), journal_file.checksum_of(content)
+        checksum = journal_file.checksum_of(content)
         if key_of(saved.result.session_id) + _SUFFIX != name:
             raise Damaged("it holds the session of another id")
         if self._checksums.get(name, checksum) != checksum:
@@ -109,28 +118,39 @@ class SessionStore:
         self._remember(name, checksum)
         return saved
 
+    def _read_arrays(self, name: str, last_entry: Extent) -> Arrays:
+        try:
+            with self._folder.open(name + _ARRAYS, "rb") as file:
+                arrays, self._layouts[name] = array_file.read(file, last_entry)
+        except FileNotFoundError:
+            raise Damaged("the file of its arrays is missing") from None
+        return arrays
+
     def _save(self, name: str, saved: SavedSession, live: Container[str]) -> list[str]:
-        folder, content, dropped = self._folder, journal_file.encode(saved), []
+        folder, journal, dropped = self._folder, saved.result.journal, []
+        self._layouts = {
+            other: layout for other, layout in self._layouts.items() if other.removesuffix(_SUFFIX) in live
+        }
         try:
             folder.renew()
-            growth = len(content) - folder.sizes.get(name, 0)
+            update = None
+            if journal.nbytes > (WHOLE_GROWING_BYTES if saved.progress else WHOLE_BYTES):
+                update = Update(journal.arrays, self._layouts.get(name), self._stamp(name))
+            content = journal_file.encode(saved, update.layout.entries[-1] if update else None)
+            size = len(content) + (update.size if update else 0)
+            growth = size - folder.sizes.get(name, 0)
             dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or not self._is_ours(old))
             self._dropped += len(dropped)
-            with folder.open(_UNFINISHED, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            folder.rename(_UNFINISHED, name)
-            folder.wrote(name, len(content))
-            folder.sync()
+            self._write(name, content, update)
+            folder.wrote(name, size)
         except OSError as error:
+            with suppress(OSError):
+                folder.delete(_UNFINISHED)
             if error.errno in (errno.EMFILE, errno.ENFILE):  # it will pass, and the file is as it was
                 raise StepError(
                     f"the session cannot be saved just now ({error.strerror}); nothing is lost: send the request again"
                 ) from None
             self._note_failure(error)
-            with suppress(OSError):
-                folder.delete(_UNFINISHED)
             self._discard(name)  # after a restart, the step before must not pass for the session's last
         else:
             self._remember(name, journal_file.checksum_of(content))
@@ -140,6 +160,31 @@ class SessionStore:
                 log.info("sessions are being saved again")
             self._error = None
         return [old.removesuffix(_SUFFIX) for old in dropped]
+
+    def _write(self, name: str, content: bytes, update: Update | None) -> None:
+        """Until the rename is durable, all that the last save depends on stays as it is."""
+        folder = self._folder
+        with ExitStack() as files:  # both are opened before either is written, since descriptors can run out
+            file = files.enter_context(folder.open(_UNFINISHED, "wb"))
+            if update:
+                arrays = files.enter_context(folder.open(name + _ARRAYS, "r+b" if update.stamp else "wb"))
+                update.write(arrays)
+                if not update.stamp:
+                    folder.sync()
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            folder.rename(_UNFINISHED, name)
+            folder.sync()
+            if update:
+                self._layouts[name] = update.finish(arrays)
+            else:
+                self._layouts.pop(name, None)
+                folder.delete_companion(name)
+
+    def _stamp(self, name: str) -> Stamp | None:
+        status = self._folder.stat(name + _ARRAYS)
+        return Stamp.of(status) if status else None
 
     def _delete(self, name: str) -> bool:
         with suppress(OSError):
@@ -155,6 +200,7 @@ class SessionStore:
 
     def _discard(self, name: str) -> OSError | None:
         """Until it can be deleted, the file counts as absent."""
+        self._layouts.pop(name, None)
         try:
             if name in self._checksums or not self._is_newer(name):
                 self._remember(name, None)

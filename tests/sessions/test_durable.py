@@ -120,10 +120,10 @@ def test_a_file_that_vanishes_at_the_last_moment_is_a_miss(evicted, chunks, monk
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(serve, chunks, tmp_path):
-    file, content = file_of(tmp_path, "arm"), journal_file.seal(b"from the future", version=2)
+    file, content = file_of(tmp_path, "arm"), journal_file.seal(b"from the future", version=3)
     file.write_bytes(content)
     server = serve(state_dir=tmp_path, state_budget="1B")
-    assert "format 2" in server.robot().refused(chunks.requests[0] | {"session_id": "arm"})
+    assert "format 3" in server.robot().refused(chunks.requests[0] | {"session_id": "arm"})
     server.robot().reset(session_id="arm")
     chunks.play(server.robot(), [0], session_id="over the budget")
     assert file.read_bytes() == content

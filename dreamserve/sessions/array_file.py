@@ -1,0 +1,163 @@
+"""The second file of a session in format 2, which holds its journal's arrays so that a save writes only the new ones.
+
+The file is extents, each of which is an array's bytes or an entry. An entry is JSON:
+
+    previous    the extent of the entry before it, or null
+    dropped     names
+    added       by name: the array's extent, dtype and shape
+
+The session's own file names the last entry. Whatever names an extent gives its offset, size and SHA-256, so that file's
+checksum covers the whole journal. A save writes only where the last save has nothing, and counts only once the
+session's file has been replaced, so a crash leaves the last save whole. What one save drops, the next can overwrite.
+"""
+
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from dreamserve.policy import Arrays
+from dreamserve.sessions.journal_file import Damaged, Extent
+from dreamserve.step import storable
+
+_ALIGNMENT = 4096  # so that no write touches a disk block that the last save depends on
+_Bytes = bytes | np.ndarray
+
+
+class Stamp(NamedTuple):
+    """Enough to notice that somebody else has changed or replaced the file."""
+
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class _Stored(NamedTuple):
+    extent: Extent
+    dtype: str
+    shape: tuple[int, ...]
+    source: "weakref.ref[np.ndarray] | None"  # arrays never change, so the same object needs no second look
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a saved journal lies."""
+
+    arrays: Mapping[str, _Stored] = field(default_factory=dict)
+    entries: tuple[Extent, ...] = ()  # oldest first
+    stamp: Stamp | None = None
+
+    def extents(self) -> list[Extent]:
+        return [*self.entries, *(stored.extent for stored in self.arrays.values())]
+
+
+class Update:
+    """What takes the file from `last`, which is None if nothing is known of it, to these arrays."""
+
+    def __init__(self, arrays: Arrays, last: Layout | None, stamp: Stamp | None) -> None:
+        self.stamp = stamp  # None: there is no file yet
+        self._writes: list[tuple[int, _Bytes]] = []  # each with its offset
+        trusted = last if last and last.stamp == stamp else Layout()
+        kept = {
+            name: stored
+            for name, stored in trusted.arrays.items()
+            if stored.source and name in arrays and stored.source() is arrays[name]
+        }
+        self.layout = trusted
+        if not (trusted.entries and len(kept) == len(arrays) == len(trusted.arrays)):
+            self._holes, self._end = _free_space(
+                [] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")]
+            )
+            self.layout = self._changed(arrays, kept, trusted)
+        self.size = max(extent.offset + extent.size for extent in self.layout.extents())
+
+    def write(self, file: IO[bytes]) -> None:
+        for offset, content in self._writes:
+            file.seek(offset)
+            file.write(memoryview(content))
+        if self._writes:
+            file.flush()
+            os.fsync(file.fileno())
+
+    def finish(self, file: IO[bytes]) -> Layout:
+        """Once the session's file has been replaced: give back the unused end."""
+        if os.fstat(file.fileno()).st_size > self.size:
+            file.truncate(self.size)
+        return replace(self.layout, stamp=Stamp.of(os.fstat(file.fileno())))
+
+    def _changed(self, arrays: Arrays, kept: Mapping[str, _Stored], last: Layout) -> Layout:
+        added = {}
+        for name, array in storable({name: value for name, value in arrays.items() if name not in kept}).items():
+            source = weakref.ref(arrays[name]) if isinstance(arrays[name], np.ndarray) else None
+            added[name] = _Stored(self._place(array.reshape(-1).view(np.uint8)), array.dtype.str, array.shape, source)
+        stored = {**kept, **added}
+        # A journal that slides would gather entries for ever, so they start again once they outnumber its arrays.
+        earlier = last.entries if len(last.entries) <= len(stored) else ()
+        entry = {
+            "previous": earlier[-1] if earlier else None,
+            "dropped": [name for name in last.arrays if name not in stored] if earlier else [],
+            "added": {name: array[:3] for name, array in (added if earlier else stored).items()},
+        }
+        return Layout(stored, (*earlier, self._place(json.dumps(entry).encode())))
+
+    def _place(self, content: _Bytes) -> Extent:
+        """In the smallest hole that it fits, or else at the end."""
+        room, offset = _aligned(len(content)), 0
+        if room:
+            if hole := min((hole for hole in self._holes if hole[0] >= room), default=None):
+                size, offset = hole
+                self._holes[self._holes.index(hole)] = size - room, offset + room
+            else:
+                offset, self._end = self._end, self._end + room
+            self._writes.append((offset, content))
+        return Extent(offset, len(content), hashlib.sha256(memoryview(content)).hexdigest())
+
+
+def read(file: IO[bytes], last_entry: Extent) -> tuple[Arrays, Layout]:
+    """Raises Damaged for wrong bytes, and KeyError, TypeError or ValueError for right ones that make no sense."""
+    stamp = Stamp.of(os.fstat(file.fileno()))
+
+    def content_of(extent: Extent) -> bytes:
+        if 0 <= extent.offset <= extent.offset + extent.size <= stamp.size:
+            file.seek(extent.offset)
+            if hashlib.sha256(content := file.read(extent.size)).hexdigest() == extent.digest:
+                return content
+        raise Damaged("a checksum of its arrays is wrong")
+
+    extents, entries = [last_entry], [json.loads(content_of(last_entry))]
+    while previous := entries[-1]["previous"]:
+        extents.append(Extent(*previous))
+        entries.append(json.loads(content_of(extents[-1])))
+    listed = {}
+    for entry in reversed(entries):
+        listed.update(entry["added"])
+        for name in entry["dropped"]:
+            del listed[name]
+    arrays, stored = {}, {}
+    for name, (place, dtype, shape) in listed.items():
+        array = arrays[name] = np.frombuffer(content_of(Extent(*place)), dtype).reshape(shape).copy()
+        stored[name] = _Stored(Extent(*place), dtype, array.shape, weakref.ref(array))
+    return arrays, Layout(stored, tuple(reversed(extents)), stamp)
+
+
+def _free_space(taken: Iterable[Extent]) -> tuple[list[tuple[int, int]], int]:
+    """The holes between them, each as its size and offset, and where they end."""
+    holes, end = [], 0
+    for offset, size, _ in sorted(taken):
+        if offset > end:
+            holes.append((offset - end, end))
+        end = max(end, offset + _aligned(size))
+    return holes, end
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
