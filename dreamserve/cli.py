@@ -14,7 +14,7 @@ from dreamserve.environment import keep_compiled_code
 from dreamserve.errors import StartupError
 
 # Files of `commands/`. Each has `add_arguments`, and `run`, which returns the exit status or raises StartupError.
-COMMANDS = ("serve", "plan", "bench", "replay", "eval")
+COMMANDS = ("serve", "plan", "bench", "replay", "view", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

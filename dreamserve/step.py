@@ -78,7 +78,7 @@ class StepRequest:
     priority: str
     model_request: Request
     return_video: bool  # whether the robot asked for it; an operator can have the model predict one too
-    message: bytes  # as it came, for a recording
+    message: bytes  # as it came, for a recording; empty if it is not to be recorded
     digest: str = ""  # of the message, to recognise a retry; empty where equal bytes do not show one
     cameras: tuple[str, ...] = ()  # the keys that the frames came under
     conversions: Mapping[str, str] = field(default_factory=dict)  # by kind: what to log, once per session

@@ -1,13 +1,14 @@
 """One step for whatever robot the server has, built from the robot's description. For a control loop, see arm.py."""
 
 import argparse
+import getpass
 import os
 import sys
 from typing import Any
 
 import numpy as np
 
-from dreamserve_client import PolicyError, RemotePolicy
+from dreamserve_client import PolicyError, RemotePolicy, Unauthorized
 
 API_KEY = os.environ.get("DREAMSERVE_API_KEY")
 
@@ -23,6 +24,19 @@ def observe(robot: dict[str, Any], prompt: str) -> dict[str, Any]:
     return observation
 
 
+def connect(url: str) -> RemotePolicy:
+    """Asks for the key if the server wants one, and DREAMSERVE_API_KEY is not set."""
+    try:
+        return RemotePolicy(url, API_KEY)
+    except Unauthorized:
+        if API_KEY:
+            raise
+    try:
+        return RemotePolicy(url, getpass.getpass("API key: "))
+    except EOFError:
+        sys.exit("error: the server needs its API key; set DREAMSERVE_API_KEY")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", nargs="?", default="ws://127.0.0.1:8000")
@@ -31,11 +45,14 @@ def main() -> None:
     arguments = parser.parse_args()
 
     url = f"{arguments.url.rstrip('/')}/adapters/{arguments.adapter}" if arguments.adapter else arguments.url
-    with RemotePolicy(url, API_KEY) as policy:
+    with connect(url) as policy:
         robot = policy.robot
+        if robot.get("commits"):
+            sys.exit("error: this model's robots commit each chunk; see lingbot_client.py")
         actions = policy.infer(observe(robot, arguments.prompt))["actions"]
 
-    print(f"{robot['name']}: {len(actions)} actions, to be run at {robot['actions']['fps']:g} a second. The first:")
+    rate = f", to be run at {robot['actions']['fps']:g} a second" if robot["actions"]["fps"] else ""
+    print(f"{robot['name']}: {len(actions)} actions{rate}. The first:")
     for column, value in zip(robot["actions"]["columns"], actions[0]):
         print(f"  {column:<32}{value:8.4f}")
 

@@ -27,7 +27,7 @@ LAYERS = [
     {"step", "config", "folder", "video", "environment", "choices"},
     {"checkpoint", "policy"},
     {"hub", "robot", "recipe"},
-    {"errors", "units", "parsers"},
+    {"errors", "units", "parsers", "events"},
 ]
 FOR_FAMILIES = {"policy", "robot", "recipe", "checkpoint", "errors", "choices"}
 

@@ -1,54 +1,90 @@
 """Send a recording to a server and compare."""
 
 import argparse
+import sys
 from pathlib import Path
 
-from dreamserve.commands.arguments import add_settings, read_config
+from dreamserve import parsers
+from dreamserve.commands.arguments import add_settings, read_config, typed
 from dreamserve.errors import StartupError
+
+TIMEOUT_SECONDS = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ["api_key", "api_key_file"])
     parser.add_argument("recording", type=Path, metavar="RECORDING", help="a file, or the folder given to --record")
-    parser.add_argument("url", nargs="?", metavar="URL", help="an OpenPI server, such as ws://127.0.0.1:8000")
+    parser.add_argument("url", nargs="?", metavar="URL", help="a server, such as ws://127.0.0.1:8000")
     parser.add_argument(
         "--tolerance", type=float, default=1e-4, help="the largest difference that passes (default: 1e-4)"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=typed(parsers.whole_number(1, 10**6)),
+        default=TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help=f"the longest wait for a reply (default: {TIMEOUT_SECONDS})",
     )
     parser.add_argument("--video", type=Path, metavar="FILE", help="write the episode's cameras as an MP4")
 
 
 def run(arguments: argparse.Namespace) -> int:
     key = read_config(arguments).api_key
-    return replay(arguments.recording, arguments.url, key, arguments.tolerance, arguments.video)
+    return replay(arguments.recording, arguments.url, key, arguments.tolerance, arguments.video, arguments.timeout)
 
 
-def replay(recording: Path, url: str | None, api_key: str | None, tolerance: float, video: Path | None) -> int:
+def replay(
+    recording: Path,
+    url: str | None,
+    api_key: str | None,
+    tolerance: float,
+    video: Path | None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> int:
     from dreamserve.recording.export import export_video
-    from dreamserve.recording.format import open_recording
+    from dreamserve.recording.format import RecordingFile, open_recording
     from dreamserve.recording.replay import replay as replay_episode
+    from dreamserve.recording.replay import unrecorded_address
 
     if not (url or video):
         raise StartupError("give a server's URL to compare with, or --video")
-    episodes = open_recording(recording)
+    address = unrecorded_address(url, api_key) if url else None
+    damaged = []
+
+    def report(file: RecordingFile) -> None:
+        print(file.trouble, file=sys.stderr)
+        if file.damage:
+            damaged.append(file)
+
+    episodes = open_recording(recording, report)
     if video:
         if len(episodes) > 1:
             raise StartupError(f"{recording} holds {len(episodes)} episodes; give --video one of its files")
         export_video(episodes[0], video)
         print(f"wrote {video}")
-    if url is None:
-        return 0
+    if address is None:
+        return 1 if damaged else 0
 
-    differences = []
+    differences, failures = [], []
     for episode in episodes:
-        comparison = replay_episode(episode, url, api_key)
+        comparison = replay_episode(episode, address, timeout)
         differences += comparison.differences
         worst = max(comparison.differences, default=None)
         verdict = "skip" if worst is None else "ok  " if worst <= tolerance else "FAIL"
+        if comparison.failed:
+            verdict = "FAIL"
+            failures.append(comparison.left_out)
         steps = " ".join(f"{difference:.2g}" for difference in comparison.differences)
-        print(f"{verdict} {episode.files[0].name} {episode.header['session_id']!r}: {steps}")
+        print(f"{verdict} {episode.files[0].name} {episode.header.session_id!r}: {steps}")
         if comparison.left_out:
             print(f"     {comparison.left_out}")
+        for entry in episode.of_kind("refused", "failed"):
+            print(f"     not sent: a request for step {entry.step}, recorded as {entry.kind}: {entry.error[:300]!r}")
     if not differences:
-        raise StartupError("no step could be compared")
-    print(f"steps: {len(differences)}; largest difference: {max(differences):.2g}; tolerance: {tolerance:g}")
-    return 0 if max(differences) <= tolerance else 1
+        raise StartupError("no step could be compared" + (f"; the replay {failures[0]}" if failures else ""))
+    summary = f"steps: {len(differences)}; largest difference: {max(differences):.2g}; tolerance: {tolerance:g}"
+    for name, troubles in (("episodes that failed", failures), ("damaged files", damaged)):
+        if troubles:
+            summary += f"; {name}: {len(troubles)}"
+    print(summary)
+    return 0 if max(differences) <= tolerance and not failures and not damaged else 1

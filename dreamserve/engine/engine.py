@@ -51,14 +51,12 @@ class Engine:
         async with self.sessions.turn(owner, request, self.backend.ready.result()[adapter], robot) as turn:
             if turn.retried:
                 return turn.retried
-            if turn.known:
-                return await self.sessions.advance(turn, turn.known, robot)
             request = turn.request
-            result = await self._run(owner, turn.journal, request)
+            result = turn.known or await self._run(owner, turn.journal, request)
             if request.return_video and result.frames is not None:
                 result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
             result = await self.sessions.advance(turn, result, robot)
-        if self.recorder:
+        if self.recorder and request.message and (result.ran or request.starts_over):  # a step, or what precedes them
             self.recorder.add(request, result, robot)
         return result
 

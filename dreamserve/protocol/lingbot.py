@@ -21,7 +21,7 @@ from dreamserve.protocol.step_request import (
     digest_of,
     preparing,
     read_envelope,
-    read_id,
+    read_ids,
     read_map,
     read_switch,
     with_inputs,
@@ -85,13 +85,13 @@ def read_request(
 
     if read_switch(message, "compute_kv_cache"):
         executed, counts = _read_executed(message, robot), (robot.commits.pictures(0), robot.commits.pictures(1))
-        frames = _read_pictures(message, robot, counts, conversions, effort)
+        frames = read_pictures(message, robot, counts, conversions, effort)
         request = with_observation(request, policy, Observation(frames, {}, "", executed), effort)
         return replace(request, part=EpisodePart("commit", sampling, len(frames[0])), digest=digest_of(frame)), _Form()
 
     # An episode's predictions are all the same bytes, so they get no digest. Only the first one's picture counts.
     try:
-        observation = Observation(_read_pictures(message, robot, (1,), conversions, effort), {}, "")
+        observation = Observation(read_pictures(message, robot, (1,), conversions, effort), {}, "")
         request, part = with_observation(request, policy, observation, effort), EpisodePart("prediction", sampling, 1)
     except Refusal as refusal:
         part = EpisodePart("prediction", sampling, unreadable=(str(refusal), refusal.cause))
@@ -107,9 +107,7 @@ def read_reset(frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
 def _read_ending(message: Message) -> ResetRequest | None:
     if not read_switch(message, "reset") or message.get("prompt") is not None:
         return None
-    named, env = (
-        None if message.get(key) is None else [read_id(key, message[key])] for key in ("session_id", "env_id")
-    )
+    named, env = (None if name is None else [name] for name in read_ids(message))
     return ResetRequest(named, None if named else env)
 
 
@@ -128,7 +126,7 @@ def _read_executed(message: Message, robot: Robot) -> np.ndarray:
     return numbers.reshape(shape[0], -1).T.astype(np.float64)
 
 
-def _read_pictures(
+def read_pictures(
     message: Message, robot: Robot, counts: tuple[int, ...], conversions: Conversions, effort: Effort
 ) -> tuple[np.ndarray, ...]:
     """For each camera, (pictures, H, W, 3)."""

@@ -1,7 +1,6 @@
 """What a request says in any dialect: its session, adapter, sampling and priority."""
 
 import hashlib
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,8 +19,6 @@ from dreamserve.recipe import Recipe, defaults
 from dreamserve.robot import Observation
 from dreamserve.step import PRIORITIES, StepRequest
 
-log = logging.getLogger(__name__)
-
 _ID_KEYS = ("session_id", "env_id")
 _EFFORT_PER_CHARACTER = 16 << 10  # cleaning text is slow, and a prompt of a thousand characters is no robot's
 
@@ -36,11 +33,12 @@ class Defaults:
     priority: str = "normal"
     reply: str | None = None  # "map" or "array", as the URL asks
     prefers_array: bool = False  # without that, whether a request that may get an array does
+    record: bool = True
 
 
 def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults) -> StepRequest:
     """The request as yet without an observation. Its sampling is only what the message names."""
-    session_id, env_id = (None if message.get(key) is None else read_id(key, message[key]) for key in _ID_KEYS)
+    session_id, env_id = read_ids(message)
     adapter = _read_adapter(message, policy, given.adapter)
     sampling = _read_sampling(message, policy.recipe)
     starts_over, return_video = read_switch(message, "reset"), read_switch(message, "return_video")
@@ -56,8 +54,14 @@ def read_envelope(frame: bytes, message: Message, policy: Policy, given: Default
         priority=priority or given.priority,
         model_request=Request({}, sampling, adapter, return_video),
         return_video=return_video,
-        message=frame,
+        message=frame if given.record else b"",
     )
+
+
+def read_ids(message: Message) -> tuple[str | None, str | None]:
+    """The session's and the environment's."""
+    session_id, env_id = (None if message.get(key) is None else read_id(key, message[key]) for key in _ID_KEYS)
+    return session_id, env_id
 
 
 def with_inputs(request: StepRequest, policy: Policy, inputs: Arrays) -> StepRequest:
@@ -81,7 +85,6 @@ def preparing(prompt: str, effort: Effort) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
-        log.exception("a request could not be prepared")
         raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
 
 

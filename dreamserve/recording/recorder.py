@@ -6,14 +6,16 @@ import threading
 import time
 from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from dreamserve.errors import one_line
 from dreamserve.folder import Folder
-from dreamserve.protocol.codec import pack
-from dreamserve.recording.format import FORMAT, KIND, PATTERN
+from dreamserve.recording.entries import FORMAT, KIND, plain_sampling, pose_of, sealed
+from dreamserve.recording.format import PATTERN
 from dreamserve.robot import Robot
 from dreamserve.step import StepRequest, StepResult
 
@@ -23,12 +25,20 @@ QUEUE_BYTES = 256 << 20
 _OPEN_EPISODES = 4096  # an episode that has dropped out of these goes on in a new file
 
 
+@dataclass
+class _OpenFile:
+    name: str
+    step: int  # its last
+    takes_error: bool  # only one after each step, or a robot that is refused in a loop would fill the budget
+
+
 class Recorder:
     def __init__(self, path: Path, budget: int, model_name: str) -> None:
         self._folder = Folder(path, PATTERN, budget)
-        self._model_name = model_name
-        self._queue: queue.SimpleQueue[tuple[dict[str, Any], dict[str, Any]] | None] = queue.SimpleQueue()
-        self._files: OrderedDict[str, str] = OrderedDict()  # by episode
+        self._model_name, self._release = model_name, version("dreamserve")
+        # The episode, the header for a new file if the entry may begin one, and the entry.
+        self._queue: queue.SimpleQueue[tuple[str, dict[str, Any] | None, dict[str, Any]] | None] = queue.SimpleQueue()
+        self._files: OrderedDict[str, _OpenFile] = OrderedDict()  # by episode
         self._lock = threading.Lock()
         self._queued_bytes = self._written = self._dropped = self._deleted = 0
         self._error: str | None = None
@@ -36,15 +46,11 @@ class Recorder:
         self._thread.start()
 
     def add(self, request: StepRequest, result: StepResult, robot: Robot) -> None:
-        """Never waits."""
-        with self._lock:
-            if self._queued_bytes + len(request.message) > QUEUE_BYTES:
-                self._dropped += 1
-                return
-            self._queued_bytes += len(request.message)
+        """A step, or the reset of a robot that commits. Never waits."""
         header = {
             "kind": KIND,
             "format": FORMAT,
+            "release": self._release,
             "episode": result.journal.episode,
             "session_id": result.session_id,
             "model": self._model_name,
@@ -52,18 +58,29 @@ class Recorder:
             "identity": result.journal.identity,
             "robot": robot.describe(),
         }
-        step = {
+        entry = {
+            "kind": "step" if result.ran else "reset",
             "step": result.journal.step,
             "time": time.time(),
             "request": request.message,
             "cameras": request.cameras,
+            "prompt": request.prompt,
+            "sampling": plain_sampling(request.model_request.sampling),
+            "pose": pose_of(robot, request.state),
             "actions": result.actions,
             "infer_ms": result.infer_ms,
+            "queue_ms": result.queue_ms,
             "context_frames": result.context_frames,
             "history": result.history,
             "video": result.video,
         }
-        self._queue.put((header, step))
+        if not self._enqueue(result.journal.episode, header, entry):
+            with self._lock:
+                self._dropped += result.ran
+
+    def add_error(self, episode: str, kind: str, message: bytes, error: str) -> None:
+        """A request that was "refused" or "failed", if it follows a step of this episode that is on the disk."""
+        self._enqueue(episode, None, {"kind": kind, "time": time.time(), "request": message, "error": error})
 
     def status(self) -> dict[str, Any]:
         return {
@@ -80,29 +97,44 @@ class Recorder:
         self._thread.join(10)
         self._folder.close()
 
+    def _enqueue(self, episode: str, header: dict[str, Any] | None, entry: dict[str, Any]) -> bool:
+        with self._lock:
+            if self._queued_bytes + _weight(entry) > QUEUE_BYTES:
+                return False
+            self._queued_bytes += _weight(entry)
+        self._queue.put((episode, header, entry))
+        return True
+
     def _write_all(self) -> None:
         while item := self._queue.get():
-            header, step = item
+            episode, header, entry = item
             try:
-                error = self._write(header, step)
+                error = self._write(episode, header, entry)
             except Exception as failure:
                 error = one_line(failure)
-            if error and not self._error:
+            is_step = entry["kind"] == "step"
+            if is_step and error and not self._error:
                 log.error("steps are not being recorded: %s", error)
             with self._lock:
-                self._error = error
-                self._queued_bytes -= len(step["request"])
-                self._dropped += error is not None
-                self._written += error is None
+                self._queued_bytes -= _weight(entry)
+                if is_step:
+                    self._error = error
+                    self._dropped += error is not None
+                    self._written += error is None
 
-    def _write(self, header: dict[str, Any], step: dict[str, Any]) -> str | None:
-        folder, episode = self._folder, header["episode"]
-        name = self._files.get(episode, "")
-        content = pack(step)
+    def _write(self, episode: str, header: dict[str, Any] | None, entry: dict[str, Any]) -> str | None:
+        folder, last = self._folder, self._files.get(episode)
         folder.renew()
-        if name not in folder.sizes or folder.size_on_disk(name) is None:
+        if last and (last.name not in folder.sizes or folder.size_on_disk(last.name) is None):
+            last = None
+        if last and (header or last.takes_error):
+            name, entry = last.name, {"step": last.step + 1} | entry
+            content = sealed(entry)
+        elif header:
             name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{episode[:8]}.msgpack"
-            content = pack(header) + content
+            content = sealed(header) + sealed(entry)
+        else:
+            return None
         size = folder.sizes.get(name, 0)
         if size + len(content) <= folder.budget:
             self._deleted += len(folder.make_room(len(content), spared=name.__eq__))
@@ -118,7 +150,12 @@ class Recorder:
                 folder.wrote(name, folder.size_on_disk(name) or 0)
                 if folder.sizes[name] == 0:
                     folder.delete(name)
-        self._files[episode] = name
+        self._files[episode] = _OpenFile(name, entry["step"], takes_error=header is not None)
         if len(self._files) > _OPEN_EPISODES:
             self._files.popitem(last=False)
         return None
+
+
+def _weight(entry: dict[str, Any]) -> int:
+    """In memory. A reset is a few bytes, and comes with a header."""
+    return len(entry["request"]) + (16 << 10)

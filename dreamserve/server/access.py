@@ -10,20 +10,24 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dreamserve.config import Config
+from dreamserve.events import Events
 
 _HEALTH_PATHS = ("/health", "/healthz")
 _PAGE_PATHS = re.compile(r"/ui|/ui/|/ui/[\w-]+\.(css|js|svg)")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, config: Config) -> None:
-        self._app, self._api_key = app, config.api_key
+    def __init__(self, app: ASGIApp, config: Config, events: Events) -> None:
+        self._app, self._api_key, self._events = app, config.api_key, events
         own = socket.gethostname().lower()
         short = own.partition(".")[0]
         self._names = {"localhost", own, short, f"{short}.local", config.host.lower(), *(config.allowed_host or ())}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._denial(scope) or self._app)(scope, receive, send)
+        if denial := self._denial(scope):
+            kind, client = "key" if denial.status_code == 401 else "denied", scope.get("client")
+            self._events.add(kind, bytes(denial.body).decode().strip(), address=client[0] if client else None)
+        await (denial or self._app)(scope, receive, send)
 
     def _denial(self, scope: Scope) -> PlainTextResponse | None:
         headers, is_http = Headers(scope=scope), scope["type"] == "http"
@@ -34,7 +38,7 @@ class Access:
         if self._api_key is None and _from_browser(headers, is_http) and not self._is_ours(host):
             remedy = "use the server's address, or start it with --allowed-host and this name, or with an API key"
             return PlainTextResponse(f"browsers are not served under this name; {remedy}\n", 403)
-        if is_http and _PAGE_PATHS.fullmatch(scope["path"]):
+        if is_http and (_PAGE_PATHS.fullmatch(scope["path"]) or (scope["path"] == "/" and wants_a_page(headers))):
             return None
         origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2].lower() != host:
@@ -51,6 +55,10 @@ class Access:
         except ValueError:
             return name in self._names
         return True
+
+
+def wants_a_page(headers: Headers) -> bool:
+    return "text/html" in headers.get("accept", "") and _from_browser(headers, is_http=True)
 
 
 def _has_key(headers: Headers, api_key: str) -> bool:

@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import FastAPI, HTTPException, Query, WebSocket
-from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi import FastAPI, HTTPException, Query, Request, WebSocket
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from dreamserve.server.access import Access
+from dreamserve.server.access import Access, wants_a_page
 from dreamserve.server.connection import serve_robot
-from dreamserve.server.page import page_routes
+from dreamserve.server.page.live import live_routes
 from dreamserve.server.service import Service
 
 
@@ -24,7 +24,7 @@ def create_app(service: Service) -> FastAPI:
     # Without redirects, since DELETE /v1/sessions/ with an empty id must not become another request.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     engine, sessions = service.engine, service.engine.sessions
-    app.add_middleware(Access, config=engine.config)
+    app.add_middleware(Access, config=engine.config, events=service.events)
     prefers_array = engine.config.reply == "array"
 
     @app.websocket("/")
@@ -40,7 +40,9 @@ def create_app(service: Service) -> FastAPI:
         await serve_robot(socket, service, name, prefers_array)
 
     @app.get("/")
-    async def signpost() -> Response:
+    async def signpost(request: Request) -> Response:
+        if wants_a_page(request.headers):
+            return RedirectResponse("/ui")
         return PlainTextResponse(
             "Robots connect here by WebSocket. The live page is at /ui.\n", 426, {"Upgrade": "websocket"}
         )
@@ -74,5 +76,5 @@ def create_app(service: Service) -> FastAPI:
             raise HTTPException(404, "there is no session with that id")
         return JSONResponse({"ended": [session_id]})
 
-    app.include_router(page_routes(service))
+    app.include_router(live_routes(service))
     return app

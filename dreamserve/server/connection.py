@@ -1,7 +1,6 @@
 """One robot's socket: the handshake, then one reply for each request."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,17 +15,17 @@ from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import dialect_of
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.reply import ReplyForm
-from dreamserve.protocol.step_request import Defaults, unknown_adapter
+from dreamserve.protocol.step_request import Defaults, read_ids, read_map, unknown_adapter
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER, Message, Peer
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.table import key_of
 from dreamserve.step import PRIORITIES, ResetRequest, StepRequest
 
-log = logging.getLogger(__name__)
-
 _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
-_URL_OPTIONS = {"reply": ("map", "array"), "history": ("on", "off"), "priority": PRIORITIES}
+_TOO_LARGE, _NO_ROOM = 1009, 1013  # with which the transport closes by itself
+_URL_OPTIONS = {"reply": ("map", "array"), "history": ("on", "off"), "priority": PRIORITIES, "record": ("on", "off")}
 # After a reset that ended nothing, the next reset waits, so that a loop of them cannot take the event loop.
 _RESET_PAUSE_SECONDS, _RESET_PAUSE_PER_ID = 0.05, 0.001
 _LARGEST_RESET_BYTES = 256 << 10  # 4,096 UUIDs take 156 KB
@@ -38,35 +37,41 @@ async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, pre
     config = service.engine.config
     history = options["history"] == "on" if "history" in options else config.history
     priority, reply = options.get("priority", "normal"), options.get("reply")
-    defaults = Defaults(adapter, history, config.state_check, priority, reply, prefers_array)
+    defaults = Defaults(
+        adapter, history, config.state_check, priority, reply, prefers_array, options.get("record") != "off"
+    )
+    address = socket.client.host if socket.client else None
+
+    async def deny(status: int, reason: str) -> None:
+        service.events.add("denied", reason, address=address)
+        await socket.send_denial_response(PlainTextResponse(reason + "\n", status))
+
     if wrong := [name for name, value in options.items() if value not in _URL_OPTIONS[name]]:
         expected = " or ".join(_URL_OPTIONS[wrong[0]])
-        await _deny(socket, 400, f"?{wrong[0]} is {options[wrong[0]][:80]!r}; expected {expected}")
+        await deny(400, f"?{wrong[0]} is {options[wrong[0]][:80]!r}; expected {expected}")
     elif problem := dialect_of(policy).problem_with(defaults):
-        await _deny(socket, 400, f"{problem}; leave it out of the URL")
+        await deny(400, f"{problem}; leave it out of the URL")
     elif adapter is not None and adapter not in policy.robots:
-        await _deny(socket, 404, str(unknown_adapter(adapter, policy)))
+        await deny(404, str(unknown_adapter(adapter, policy)))
     elif service.connections >= max_robots:
-        await _deny(socket, 503, f"the server has {max_robots} connections, which is its bound")
+        await deny(503, f"the server has {max_robots} connections, which is its bound")
     else:
         service.connections += 1
         try:
-            await Connection(socket, service, defaults).serve()
+            await Connection(socket, service, defaults, address).serve()
         finally:
             service.connections -= 1
 
 
-async def _deny(socket: WebSocket, status: int, reason: str) -> None:
-    log.warning("refused a connection: %s", reason)
-    await socket.send_denial_response(PlainTextResponse(reason + "\n", status))
-
-
 class Connection:
-    def __init__(self, socket: WebSocket, service: Service, defaults: Defaults) -> None:
+    def __init__(self, socket: WebSocket, service: Service, defaults: Defaults, address: str | None) -> None:
         self._socket, self._service, self._engine, self._defaults = socket, service, service.engine, defaults
         self._dialect = dialect_of(service.engine.policy)
         self._peer: Peer = socket.scope["extensions"][PEER]["protocol"]
-        self._owner = SessionOwner(self._peer.is_alive)
+        self._owner = SessionOwner(self._peer.is_alive, address)
+        self._last_step: tuple[str, str] | None = None  # its session's id, and its episode
+        self._session_id: str | None = None  # of the message being answered, as far as that can be told
+        self._to_record = b""  # that message, should it end in an error
         self._next_reset_at = 0.0
         self._previous_ms: float | None = None  # that the last request took, until its reply had been sent
 
@@ -84,6 +89,13 @@ class Connection:
             finally:
                 self._disconnect()
                 peer.stop_reading()
+                self._to_record = b""
+                if (
+                    (closing := peer.conn.close_sent)
+                    and closing.code in (_TOO_LARGE, _NO_ROOM)
+                    and not peer.conn.close_rcvd
+                ):
+                    self._report("refused", closing.reason)
             if reason:
                 await self._socket.send_text(reason)
             # The reason goes in the close frame too, which is all that one client shows.
@@ -113,6 +125,7 @@ class Connection:
                 with suppress(RuntimeError):  # closed during the step
                     await (self._socket.send_text(reply) if isinstance(reply, str) else self._socket.send_bytes(reply))
                 self._peer.answered(message)
+                self._session_id, self._to_record = None, b""
                 self._previous_ms = 1000 * (time.perf_counter() - arrived)
                 await asyncio.sleep(0)  # messages sent ahead must not keep the event loop from the others
             raise Dropped
@@ -122,24 +135,45 @@ class Connection:
             raise
         except Refusal as refusal:
             service.refusals[refusal.cause] += 1
-            log.warning("refused a request from %s: %s", self._socket.client and self._socket.client.host, refusal)
+            self._report("refused", str(refusal))
             return _BAD_REQUEST, str(refusal)
         except Exception as error:
             service.failed_steps += 1
             expected = isinstance(error, StepError)
-            log.error("a request failed: %s", error, exc_info=not expected)
-            return _OUR_FAULT, str(error) if expected else f"the server failed: {one_line(error)}"
+            said = str(error) if expected else f"the server failed: {one_line(error)}"
+            self._report("failed", said, error.__cause__ if expected else error)
+            return _OUR_FAULT, said
+
+    def _report(self, kind: str, error: str, trace: BaseException | None = None) -> None:
+        """For the page, the log and the recording. A message that names no session counts as the last one's."""
+        session_id, episode = self._last_step or (None, None)
+        if self._session_id not in (None, session_id):
+            session_id, table = self._session_id, self._engine.sessions.table
+            session = table.sessions.get(key := key_of(session_id or ""))
+            is_its_own = table.owner_of(key) in (None, self._owner)
+            episode = session.journal.episode if session and is_its_own else None
+        self._service.events.add(kind, error, session_id, self._owner.address, trace)
+        if episode and self._engine.recorder and self._defaults.record:
+            self._engine.recorder.add_error(episode, kind, self._to_record, error)
 
     async def _answer(self, message: Message) -> bytes | str:
         if message.data is None:
             raise Refusal("the message is a text frame; expected a binary frame that holds a msgpack map", "encoding")
+        service, arrived = self._service, time.perf_counter()
+        recorded = self._engine.recorder is not None and self._defaults.record
+        self._to_record = message.data if recorded else b""
         if reset := self._read_reset(message, FREE_MESSAGE_BYTES):
             return await self._reset(*reset)
-        service, arrived, recorded = self._service, time.perf_counter(), self._engine.recorder is not None
 
         def read(effort: Effort) -> tuple[StepRequest | ResetRequest, ReplyForm]:
-            request, form = self._dialect.read_request(message.data or b"", self._engine.policy, self._defaults, effort)
-            return request if recorded or isinstance(request, ResetRequest) else replace(request, message=b""), form
+            data = message.data or b""
+            try:
+                return self._dialect.read_request(
+                    data, self._engine.policy, replace(self._defaults, record=recorded), effort
+                )
+            except (Refusal, StepError):
+                self._session_id = self._named_session(data)
+                raise
 
         async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
             if isinstance(request, ResetRequest):
@@ -147,14 +181,17 @@ class Connection:
             if not recorded or message.size <= USUAL_MESSAGE_BYTES:  # its place now bounds what it holds
                 message.release()
             self._peer.urgent = request.priority == "high"
-            session_id = self._owner.session_id(request.session_id, request.env_id)
-            request = service.previews.with_wanted_video(session_id, request)
-            result = await self._engine.step(self._owner, request)
-            if result.ran:
-                await service.previews.note(request, result)
-        if result.ran:
-            service.observe(request, result, time.perf_counter() - arrived)
+            self._session_id = self._owner.session_id(request.session_id, request.env_id)
+            result = await service.step(self._owner, request, arrived)
+        self._last_step = result.session_id, result.journal.episode
         return form.pack(result, self._previous_ms)
+
+    def _named_session(self, data: bytes) -> str | None:
+        """Of a message that could not be read as a request, unless unpacking it again would be costly."""
+        with suppress(Refusal):
+            if len(data) <= USUAL_MESSAGE_BYTES and any(ids := read_ids(read_map(data))):
+                return self._owner.session_id(*ids)
+        return None
 
     async def _reset(self, reset: ResetRequest, form: ReplyForm) -> bytes | str:
         if (pause := self._next_reset_at - time.monotonic()) > 0:

@@ -16,7 +16,7 @@ from dreamserve.engine.engine import Engine
 from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.app import create_app
-from dreamserve.server.listener import start_listening
+from dreamserve.server.listener import address_of, start_listening
 from dreamserve.server.service import Service
 from dreamserve.server.transport import Peer
 
@@ -50,8 +50,7 @@ class Server(uvicorn.Server):
         self.engine, self.service = engine, service
         self._announced = False
         self._failed_at: float | None = None
-        host, port = listener.getsockname()[:2]
-        self.url = f"{'wss' if config.tls_cert else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url = f"{'wss' if config.tls_cert else 'ws'}://{address_of(listener)}"
         start_listening(listener)
 
     def serve_until_stopped(self) -> str | None:
@@ -62,6 +61,7 @@ class Server(uvicorn.Server):
             asyncio.run(self.serve(sockets=[]))  # none for uvicorn, which would accept without a bound
         finally:
             self.service.decoder.close()
+            self.service.events.flush()
         return backend.failed.result() if backend.failed.done() else None
 
     @contextmanager
@@ -88,6 +88,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         backend = self.engine.backend
         self._watch_the_disk()
+        self.service.events.tick()
         if not self._announced and backend.problem() is None:
             self._announced = True
             log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.stats().runtime or {}).items()))

@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 
 def reserve_port(config: Config) -> socket.socket:
+    """For a model's server."""
+    return open_port(config, loopback_only=config.model is None)
+
+
+def open_port(config: Config, loopback_only: bool = False) -> socket.socket:
     """A socket that is bound and refuses connections, which clients retry. Accepted early, they would time out."""
     if config.tls_cert:
         try:
@@ -28,7 +33,7 @@ def reserve_port(config: Config) -> socket.socket:
         addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
         on_loopback = ipaddress.ip_address(address[0]).is_loopback
-        if not on_loopback and config.model is None:
+        if not on_loopback and loopback_only:
             raise StartupError(
                 f"no model is named, and the untrained demo does not serve on {config.host} by default; "
                 "name a checkpoint, or ask for it with 'dreamserve serve demo'"
@@ -61,6 +66,12 @@ def _bind(listener: socket.socket, address: Any) -> socket.socket:
         listener.close()
         raise
     return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    """As in a URL."""
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def start_listening(listener: socket.socket) -> None:

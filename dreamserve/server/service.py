@@ -1,7 +1,7 @@
 """What the socket and the routes share: the engine, and the server's own counts and page."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from typing import Any
 
 from dreamserve.engine.engine import Engine
@@ -9,8 +9,11 @@ from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder
 from dreamserve.server.intake import Intake
 from dreamserve.server.metrics import Metrics
-from dreamserve.server.previews import Previews
-from dreamserve.sessions.table import Session
+from dreamserve.server.page.predictions import Predictions
+from dreamserve.server.page.timeline import Timeline
+from dreamserve.sessions.order import in_episode
+from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.table import Session, key_of
 from dreamserve.step import StepRequest, StepResult
 
 
@@ -19,19 +22,32 @@ class Service:
         self.engine, self.acceptor = engine, acceptor
         replicas = engine.config.replicas or 1
         self.intake, self.decoder = Intake(replicas), Decoder(replicas, engine.config.max_sessions)
-        self.previews = Previews(engine)
+        self.events = engine.sessions.events
+        self.timeline = Timeline(self.events)
+        self.predictions = Predictions(self.timeline)
+        engine.sessions.on_end = self.timeline.note_end
         self.metrics = Metrics(self.status)
         self.refusals: Counter[str] = Counter()
         self.failed_steps = 0
-        self.recent_steps: deque[dict[str, Any]] = deque(maxlen=240)
         self.connections = 0
         self.answering = 0  # requests between their arrival and their reply
 
-    def observe(self, request: StepRequest, result: StepResult, seconds: float) -> None:
-        """A step that ran, and how long its request took in all."""
-        self.metrics.observe(result, request.priority, seconds)
-        timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": 1000 * seconds}
-        self.recent_steps.append({"at": time.time(), "history": result.history} | timings)
+    async def step(self, owner: SessionOwner, request: StepRequest, arrived: float) -> StepResult:
+        """The engine's step, measured and kept for the page. `arrived` is by `time.perf_counter`."""
+        key = key_of(owner.session_id(request.session_id, request.env_id))
+        with self.predictions.around_step(key, request) as request:
+            result = await self.engine.step(owner, request)
+            if result.ran:
+                seconds, robot = time.perf_counter() - arrived, self.engine.policy.robots[request.model_request.adapter]
+                self.metrics.observe(result, request.priority, seconds)
+                if session := self.engine.sessions.table.sessions.get(key):  # else it was ended during the step
+                    request = in_episode(request, session.saved)
+                kept = self.timeline.keep(owner, request, result, robot, 1000 * seconds)
+                if request.model_request.return_video:
+                    self.predictions.deliver(kept, result, robot.chunk_seconds)
+                if not session:
+                    self.timeline.note_end(key, "it was ended during its last step")
+        return result
 
     def status(self) -> dict[str, Any]:
         stats = self.engine.stats()

@@ -20,6 +20,7 @@ async def _always() -> bool:
 @dataclass(eq=False)
 class SessionOwner:
     is_alive: Callable[[], Awaitable[bool]] = _always  # asks it, and closes it if it is dead
+    address: str | None = None  # for people to read
     own_id: str = field(default_factory=lambda: f"unnamed-{uuid.uuid4().hex}")  # for requests without an id
     open: bool = True
     stepped: set[str] = field(default_factory=set)  # the keys that it has claimed, and not reset since

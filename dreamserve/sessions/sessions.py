@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from dreamserve.errors import Dropped, Refusal
+from dreamserve.events import Events
 from dreamserve.robot import Robot
 from dreamserve.sessions import order
 from dreamserve.sessions.journal_file import Damaged, NewerFormat, SavedSession
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
 _OVER_BUDGET = "it was evicted to free memory; raise --journal-budget, or set --state-dir and its budget"
+_STARTED_OVER, _BY_OPERATOR = "its robot started over", "an operator ended it"
 _IN_USE = "another live connection was using its id; give each robot its own"
 _SHARED = "two robots have used its id, and this connection could be either; give each robot its own"
 
@@ -56,6 +58,7 @@ class Turn:
     """An accepted request's hold on its session."""
 
     session_id: str
+    owner: SessionOwner
     request: StepRequest
     journal: Journal  # to continue from
     retried: StepResult | None  # if the request repeats the last, there is nothing to run
@@ -71,6 +74,8 @@ class Sessions:
         """`release` is told of each episode whose blocks are no longer wanted."""
         self.table = SessionTable(max_sessions, journal_budget)
         self.counts: Counter[str] = Counter()  # steps by their history, "retried", "evicted" and "over_budget"
+        self.events = Events()
+        self.on_end: Callable[[str, str], None] = lambda key, why: None  # told of each session that leaves memory
         self._store, self._release = store, release
         self._lines: dict[str, _Line] = {}
 
@@ -98,7 +103,7 @@ class Sessions:
             retried = replace(last.result, ran=False) if last and start.retry else None
             known = order.without_a_step(request, journal, last, robot)
             try:
-                yield Turn(session_id, request, journal, retried, known, start, line.endings)
+                yield Turn(session_id, owner, request, journal, retried, known, start, line.endings)
             finally:
                 session = self.table.sessions.get(key)
                 if not (owner.open and session and session.journal.episode == journal.episode):
@@ -125,7 +130,7 @@ class Sessions:
         if result.ran:
             self.counts[history] += 1
         if turn.start.loss:
-            log.warning("session %r starts over without its history: %s", turn.session_id, turn.start.loss)
+            self.events.add("lost", turn.start.loss, turn.session_id, turn.owner.address)
         if not was_ended():
             _log_once(self.table.claim(key), turn, robot)
             self.table.put(key, _session(saved, request))
@@ -150,16 +155,19 @@ class Sessions:
             self._reset_unless_held(owner, self._keys_to_reset(owner, request))
         for key in [key for key in owner.stepped if self.table.owner_of(key) is owner]:
             if self.table.claims[key].unnamed:
-                self._end(key, lost=False, stored=False)
+                self._end(key, "its socket closed, and it had no session_id", lost=False, stored=False)
             elif session := self.table.sessions.get(key):
                 self._release(session.journal.episode)
+                left = f"is left at step {session.journal.step}: its socket has closed"
+                self.events.add("ended", left, session.saved.result.session_id, owner.address)
             self.table.disown(key)
 
     async def end(self, session_id: str) -> bool:
         """An operator's ending, which the robot is told as `lost`. Returns whether there was such a session."""
         key = key_of(session_id)
         known = key in self.table.sessions or key in self._lines
-        deletion = self._end(key, lost=known or (key in self.table.claims and self.table.claims[key].lost))
+        lost = known or (key in self.table.claims and self.table.claims[key].lost)
+        deletion = self._end(key, _BY_OPERATOR, lost)
         on_disk = deletion is not None and await deletion
         if on_disk and key not in self.table.sessions:
             self.table.claim(key).lost = True
@@ -168,7 +176,7 @@ class Sessions:
     async def end_idle(self, seconds: float) -> list[str]:
         limit = time.monotonic() - seconds
         idle = {key: s for key, s in self.table.sessions.items() if s.used_at < limit and key not in self._lines}
-        await asyncio.gather(*filter(None, [self._end(key, lost=True) for key in idle]))
+        await asyncio.gather(*filter(None, [self._end(key, _BY_OPERATOR, lost=True) for key in idle]))
         return [session.saved.result.session_id for session in idle.values()]
 
     def is_connected(self, key: str) -> bool:
@@ -258,11 +266,16 @@ class Sessions:
     def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start) -> None:
         """Nothing before this has changed a session or its owner."""
         claim = self.table.claim(key)
+        if claim.owner and claim.owner is not owner:
+            other = claim.owner.address or "another connection"
+            how = "repeated its last request" if start.retry else "starts over; give each robot its own id"
+            taken = f"a new connection has taken the id from {other}, whose socket is still open, and {how}"
+            self.events.add("takeover", taken, request.session_id, owner.address)
         claim.owner, claim.shared = owner, claim.shared or start.shared
         claim.unnamed, claim.env_id = request.session_id is None, request.env_id
         owner.note_step(key)
         if start.ends:
-            self._end(key, lost=start.loss is not None, stored=not claim.unnamed)
+            self._end(key, start.loss or _STARTED_OVER, lost=start.loss is not None, stored=not claim.unnamed)
         elif start.session and start.retry:
             self.table.put(key, start.session)
             self.counts["retried"] += 1
@@ -292,24 +305,32 @@ class Sessions:
             if not self._was_displaced(owner, key):
                 owner.note_reset(key)
                 if self.table.owner_of(key) in (None, owner):
-                    deletions.append(self._end(key, lost=False))
+                    deletions.append(self._end(key, "its robot reset it", lost=False))
                     self.table.disown(key)
         return [deletion for deletion in deletions if deletion]
 
     def _evict_excess(self) -> None:
         for session, over_budget in self.table.evict_excess(busy=self._lines):
-            self._release(session.journal.episode)
+            self._let_go(session, f"it made way under {'--journal-budget' if over_budget else '--max-sessions'}")
             self.counts["over_budget" if over_budget else "evicted"] += 1
 
-    def _end(self, key: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
+    def _end(self, key: str, why: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
         """Takes effect at once. The result, if any, is the deletion of the session's file."""
         if session := self.table.sessions.pop(key, None):
-            self._release(session.journal.episode)
+            self._let_go(session, why)
         if line := self._lines.get(key):
             line.endings += 1
         if lost or key in self.table.claims:
             self.table.claim(key).lost = lost
         return self._store.delete(key) if self._store and stored else None
+
+    def _let_go(self, session: Session, why: str) -> None:
+        """It has left the table."""
+        session_id, step = session.saved.result.session_id, session.journal.step
+        self._release(session.journal.episode)
+        self.on_end(key_of(session_id), why)
+        if why != _STARTED_OVER or step > 1:  # which, with history off, is every request
+            self.events.add("ended", f"has ended at step {step}: {why}", session_id)
 
 
 def _session(saved: SavedSession, request: StepRequest, restored: bool = False) -> Session:

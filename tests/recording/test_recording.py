@@ -1,9 +1,12 @@
 import errno
+import re
 import shutil
 import threading
+from importlib.metadata import version
 
 import av
 import msgpack
+import msgpack_numpy
 import numpy as np
 import pytest
 from openpi_client import msgpack_numpy as openpi
@@ -13,16 +16,21 @@ from dreamserve.errors import StartupError
 from dreamserve.folder import Folder
 from dreamserve.recording import recorder
 from dreamserve.recording.format import open_recording
-from tests.support.episodes import CHECKPOINTS, DATA, DROID, LEFT, RIGHT, WRIST, episode
+from tests.support.episodes import CHECKPOINTS, DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST, episode
 from tests.support.robots import PATIENCE
-from tests.support.servers import run_command, serving, wait_for
+from tests.support.servers import Gate, run_command, serving, wait_for
 
 CHUNKS = episode("chunks")
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
+FORMAT_2 = DATA / "format-2" / "droid.msgpack"
 
 
-def replay(recording, url=None, tolerance=0.0, video=None):
-    return replay_command.replay(recording, url, None, tolerance, video)
+def replay(recording, url=None, tolerance=0.0, video=None, **options):
+    return replay_command.replay(recording, url, None, tolerance, video, **options)
+
+
+def kinds(folder):
+    return [[(entry.kind, entry.step) for entry in episode.entries] for episode in open_recording(folder)]
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +46,13 @@ def recorded(tmp_path_factory):
 def test_a_recording_opens_with_ordinary_libraries(recorded, droid):
     with recorded.open("rb") as stream:
         header, *steps = openpi.Unpacker(stream)
-    assert (header["format"], header["session_id"]) == (1, "../arm")
+    assert (header["format"], header["session_id"]) == (2, "../arm") and header["release"] == version("dreamserve")
     assert header["identity"] == droid.status()["model"]["identity"]
     assert [(step["step"], step["history"]) for step in steps] == [(1, "new"), (2, "kept"), (3, "kept")]
     CHUNKS.check(2, steps[2]["actions"])
+    assert steps[2]["sampling"] == {name: each["default"] for name, each in droid.status()["recipe"].items()}
+    assert steps[2]["queue_ms"] > 0 and steps[2]["prompt"] == CHUNKS.requests[2]["prompt"]
+    assert steps[2]["pose"] == pytest.approx([*CHUNKS.requests[2][JOINTS], *CHUNKS.requests[2][GRIPPER]])
     np.testing.assert_equal(openpi.unpackb(steps[2]["request"]), CHUNKS.requests[2] | {"session_id": "../arm"})
 
 
@@ -52,16 +63,70 @@ def test_replay_finds_no_difference_on_the_same_model_and_fails_on_other_steps(r
     assert result.returncode == 1 and result.stdout.startswith("FAIL"), result.stderr
 
 
-def test_a_format_1_recording_replays(droid, capsys):
-    assert replay(FORMAT_1, droid.url, tolerance=1e-4) == 0
+@pytest.mark.parametrize("file", [FORMAT_1, FORMAT_2])
+def test_a_recording_of_each_format_replays(file, droid, capsys):
+    assert replay(file, droid.url, tolerance=1e-4) == 0
     assert "steps: 2;" in capsys.readouterr().out
+    first = open_recording(file)[0].entries[0]
+    request = openpi.unpackb(first.content().request)
+    assert first.prompt == request["prompt"]
+    assert first.content().pose == pytest.approx([*request[JOINTS], *request[GRIPPER]])
 
 
-def test_a_recording_cut_short_opens_up_to_its_last_whole_step(recorded, tmp_path):
-    content, cut = recorded.read_bytes(), tmp_path / recorded.name
-    for length, steps in ((len(content) - 1, 2), (1_000_000, 1), (10_000, 0)):
-        cut.write_bytes(content[:length])
-        assert len([*open_recording(tmp_path)[0].steps()]) == steps
+def test_the_manuals_snippet_reads_both_encodings(serve, tmp_path):
+    server, request = serve(record=tmp_path), CHUNKS.requests[0]
+    for pack in (openpi.packb, msgpack_numpy.packb):
+        robot = server.robot()
+        robot.send(pack(request))
+        robot.socket.recv(PATIENCE)
+    server.stop()
+    (snippet,) = re.findall("```python\n(.*?)```", (ROOT / "docs/observing.md").read_text(), re.DOTALL)
+    assert len(list(tmp_path.iterdir())) == 2
+    for file in tmp_path.iterdir():
+        exec(snippet.replace("runs/monday/FILE.msgpack", str(file)), found := {})
+        np.testing.assert_equal(found["observation"], request)
+        CHUNKS.check(0, found["actions"])
+
+
+def test_the_request_that_ended_an_episode_is_kept_once(serve, tmp_path, capsys):
+    server, wrong = serve(record=tmp_path), CHUNKS.requests[1] | {"session_id": "arm", JOINTS: np.zeros(3)}
+    robot = server.robot()
+    CHUNKS.play(robot, [0], session_id="arm")
+    server.robot().refused(wrong | {"prompt": None})  # a stranger's is no part of the episode
+    said = robot.refused(wrong)
+    server.robot().refused(wrong)
+    CHUNKS.play(robot := server.robot(), [1], session_id="arm")
+    Gate(server).fault = lambda outcome: 1 / 0
+    robot.send(CHUNKS.requests[2] | {"session_id": "arm"})
+    robot.error(1011)
+    wait_for(lambda: server.status()["recording"]["written"] == 2)
+    wait_for(lambda: kinds(tmp_path) == [[("step", 1), ("refused", 2), ("step", 2), ("failed", 3)]])
+
+    with next(tmp_path.iterdir()).open("rb") as stream:
+        refusal = list(openpi.Unpacker(stream))[2]
+    assert (refusal["error"], refusal["request"]) == (said, openpi.packb(wrong))
+    assert replay(tmp_path, server.url) == 0
+    assert "recorded as refused" in (printed := capsys.readouterr().out) and "steps: 2;" in printed
+
+
+def test_a_replay_is_not_recorded_and_has_no_priority(serve, tmp_path):
+    server = serve(record=tmp_path, record_budget="800kB")  # one request
+    CHUNKS.play(server.robot(), [0], priority="high")
+    wait_for(lambda: server.status()["recording"]["written"])
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert replay(tmp_path, server.url + "/?record=on") == 0
+    assert b'dreamserve_priority_wait_seconds_count{priority="normal"} 1.0' in server.http("/metrics")[1]
+    CHUNKS.play(unrecorded := server.robot("/?record=off"), [0])
+    unrecorded.refused({})
+    server.stop()
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_replay_gives_up_on_a_server_that_hangs(serve):
+    server = serve()
+    Gate(server).close()
+    with pytest.raises(StartupError, match=r"after 0 steps.*within the timeout"):
+        replay(FORMAT_2, server.url, timeout=0.5)
 
 
 def test_an_episode_goes_on_across_a_restart_and_keeps_its_adapter(tmp_path, capsys):
@@ -89,7 +154,7 @@ def test_the_budget_deletes_the_oldest_episodes_and_then_drops_steps(serve, tmp_
     status = server.status()["recording"]
     assert (status["written"], status["files_deleted"], status["dropped"]) == (3, 1, 1)
     assert status["bytes"] == sum(file.stat().st_size for file in tmp_path.iterdir() if file != kept) < 1.2e6
-    assert sorted(episode.header["session_id"] for episode in open_recording(tmp_path)) == ["arm", "b", "c"]
+    assert sorted(episode.header.session_id for episode in open_recording(tmp_path)) == ["arm", "b", "c"]
 
 
 def test_a_disk_that_hangs_or_fails_costs_no_step(serve, tmp_path, monkeypatch, droid, capsys):
@@ -128,18 +193,12 @@ def test_an_episode_exports_as_a_video(recorded, tmp_path):
 
 def test_what_cannot_be_replayed_is_said(recorded, tmp_path, serve):
     file = tmp_path / "x.msgpack"
-    newer = msgpack.packb({"kind": "dreamserve recording", "format": 2})
-    for content, said in ((b"hello", "not a dreamserve recording"), (b"\xc1", "damaged"), (newer, "has format 2")):
+    newer = msgpack.packb({"kind": "dreamserve recording", "format": 3})
+    for content, said in ((b"hello", "not a dreamserve recording"), (b"\xc1", "damaged"), (newer, "has format 3")):
         file.write_bytes(content)
         with pytest.raises(StartupError, match=said):
             open_recording(file)
+    with pytest.raises(StartupError, match="No such file"):
+        open_recording(tmp_path / "nowhere")
     with pytest.raises(StartupError, match=r"after 0 steps.*video\.top_head"):
         replay(recorded, serve(CHECKPOINTS / "agibot").url)
-
-
-def test_a_replay_of_an_arm_has_no_priority(serve, tmp_path):
-    server = serve(record=tmp_path)
-    CHUNKS.play(server.robot(), [0], priority="high")
-    wait_for(lambda: server.status()["recording"]["written"])
-    assert replay(tmp_path, server.url) == 0
-    assert b'dreamserve_priority_wait_seconds_count{priority="normal"} 1.0' in server.http("/metrics")[1]

@@ -1,87 +1,62 @@
 """The live page, in headless Chromium, against real servers."""
 
-import shutil
+import os
+import re
+import shlex
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
+from dreamserve.folder import Folder
+from dreamserve.server.page import timeline
 from dreamserve.sessions.table import key_of
-from tests.support.episodes import DATA, GRIPPER, JOINTS, LEFT, RIGHT, WRIST
-from tests.support.robots import PATIENCE
-from tests.support.servers import Gate, wait_for
+from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, browser, tab  # noqa: F401
+from tests.support.episodes import DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST
+from tests.support.lingbot import QUICK, SMALL, TINY, sliding
+from tests.support.robots import PATIENCE, ServerSaid
+from tests.support.servers import Gate, serving, wait_for
 
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-
-FLAGS = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
-HTML_ID = '<b id="injected">arm</b>'
-HTML_PROMPT = "<img id=injected src=x onerror=alert(1)> & <script>alert(2)</script>"
-READ_PIXELS = """async (image) => {
-    await image.decode();
-    const context = new OffscreenCanvas(image.naturalWidth, image.naturalHeight).getContext("2d");
-    context.drawImage(image, 0, 0);
-    return [...context.getImageData(0, 0, image.naturalWidth, image.naturalHeight).data];
-}"""
+# ruff: noqa: F811
 
 
 @pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=1000 * PATIENCE / 4)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
+def quick():
+    """One server for the tests that look at sessions of their own."""
+    with serving(DROID, steps="0", kv_blocks=56) as server:
+        yield server
 
 
-class Tab:
-    """A page that notes its requests and its errors."""
-
-    def __init__(self, page):
-        self.page, self.requests, self.errors = page, [], []
-        page.on("request", lambda request: self.requests.append(request.url))
-        page.on("console", lambda message: message.type == "error" and self.errors.append(message.text))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
-
-    def __call__(self, selector):
-        return self.page.locator(selector)
-
-    def open(self, server):
-        self.origin = server.http_url
-        self.page.goto(self.origin + "/ui")
-
-    def edit_overviews(self, edit):
-        def answer(route):
-            overview = route.fetch().json()
-            edit(overview)
-            route.fulfill(json=overview)
-
-        self.page.route("**/ui/data/overview*", answer)
-
-    def blocks(self, pool=0):
-        """The id of each block's session, or "" for none."""
-        return self(".blocks").nth(pool).locator("i").evaluate_all("cells => cells.map(cell => cell.title)")
-
-    def canvas(self):
-        expect(self("#canvas")).to_be_visible()
-        return np.array(self("#canvas").evaluate(READ_PIXELS)).reshape(64, 96, 4)[..., :3]
-
-    def overflows_a_phone(self):
-        self.page.set_viewport_size({"width": 390, "height": 800})
-        return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+def take_step(robot, session_id, shade, prompt="fold the towel"):
+    """With cameras of one shade, by which the step's picture is known. Returns its actions."""
+    cameras = dict.fromkeys((LEFT, RIGHT, WRIST), np.full((18, 32, 3), shade, np.uint8))
+    pose = {JOINTS: np.array([-0.001, 0, 0, -1.5, 0, 1, 0]), GRIPPER: np.zeros(1)}
+    return robot.ask(cameras | pose | {"prompt": prompt, "session_id": session_id})["actions"]
 
 
-@pytest.fixture
-def tab(browser, serve):  # after `serve`, so that it closes before the servers do
-    with browser.new_context() as context:
-        tab = Tab(context.new_page())
-        yield tab
-        tab.page.unroute_all(behavior="ignoreErrors")
-        assert tab("#injected").count() == 0
-    assert tab.errors == []
-    assert [url for url in tab.requests if not url.removeprefix("blob:").startswith(tab.origin + "/")] == []
+def shade(tab):
+    return pytest.approx(tab.canvas().mean(), abs=1.5)
+
+
+def kept(server, session_id):
+    return server.service.timeline.tracks[key_of(session_id)]
+
+
+def run_client(words, typed="", **environment):
+    """In a session of its own, where there is no terminal from which to ask for a key."""
+    options = {"cwd": ROOT, "env": os.environ | environment, "start_new_session": True, "timeout": PATIENCE}
+    return subprocess.run([sys.executable, *words], input=typed, text=True, capture_output=True, **options)
+
+
+def run_both_clients(tab, **options):
+    for words in (["-c", tab("#snippet").text_content()], shlex.split(tab("#example").text_content())[1:]):
+        result = run_client(words, **options)
+        assert result.returncode == 0, result.stderr
 
 
 def first_canvas():
@@ -113,13 +88,13 @@ def test_several_robots(serve, tab, chunks):
     assert len(set(colours)) == len(set(zip(tab.blocks(), colours, strict=True))) == 4
 
     heights = tab(".bars i, .chunk").evaluate_all("all => all.map(e => parseFloat(e.style.height || e.style.bottom))")
-    totals = [step["total_ms"] for step in server.service.recent_steps]
+    totals = [step.facts["total_ms"] for step in server.service.timeline.steps]
     assert 1600 * np.array(heights[:-1]) / heights[-1] == pytest.approx(totals, rel=1e-3)
     expect(tab(".chunk")).to_have_text("a chunk lasts 1.6 s")
 
     tab('.blocks i[title="arm-2"]').first.click()
-    expect(tab("#detail-facts")).to_contain_text("step 1 · history new · 1 context frame")
-    expect(tab("#detail-id")).to_have_text("arm-2")
+    expect(tab("#detail-id, #detail-prompt")).to_have_text(["arm-2", prompt])
+    expect(tab("#detail-facts")).to_contain_text(re.compile("step 1 · .* · history new · 1 context frame"))
     np.testing.assert_array_equal(tab.canvas(), first_canvas())
     places = tab("#views div").evaluate_all("all => all.map(e => [e.textContent, e.style.left, e.style.top])")
     assert places == [[LEFT, "0%", "50%"], [RIGHT, "50%", "50%"], [WRIST, "0%", "0%"]]
@@ -128,7 +103,7 @@ def test_several_robots(serve, tab, chunks):
     lines = tab("#actions polyline").evaluate_all("all => all.map(line => [...line.points].map(point => 1 - point.y))")
     values = np.vstack([np.concatenate([chunks.requests[0][JOINTS], chunks.requests[0][GRIPPER]]), actions])
     np.testing.assert_allclose(np.transpose(lines), (values - values.min(0)) / np.ptp(values, axis=0), atol=1e-3)
-    expect(tab("#actions figcaption span")).to_have_text([f"{column[0]:.2f} → {column[-1]:.2f}" for column in values.T])
+    expect(tab("#actions figcaption span")).to_have_text([f"{each[0]:z.2f} → {each[-1]:z.2f}" for each in values.T])
     assert not tab.overflows_a_phone()
 
 
@@ -140,7 +115,7 @@ def test_selection_and_focus_survive_steps_arrivals_and_resets(serve, tab, chunk
     tab.open(server)
     selected = tab("[aria-selected=true] .id")
     expect(selected).to_have_text("b")
-    tab.page.keyboard.press("Tab")
+    tab("#find").press("Tab")
     tab.page.keyboard.press("ArrowDown")
     expect(selected).to_have_text("c")
     before, old_url = tab.canvas(), tab("#canvas").get_attribute("src")
@@ -153,7 +128,7 @@ def test_selection_and_focus_survive_steps_arrivals_and_resets(serve, tab, chunk
         expect(tab(".blocks .unlisted")).to_have_count(len(gate.leases[0]))
     finally:
         gate.open()
-    expect(tab("#detail-facts")).to_contain_text("step 2 · history kept")
+    tab.shows_step(2)
     expect(tab("#sessions .id")).to_have_text(["a", "b", "c"])
     expect(selected).to_have_text("c")
     expect(tab("#canvas")).not_to_have_attribute("src", old_url)
@@ -161,9 +136,13 @@ def test_selection_and_focus_survive_steps_arrivals_and_resets(serve, tab, chunk
 
     robots["c"].receive()
     robots["c"].reset()
-    expect(selected).to_have_text("a")
+    expect(tab("#notice:visible")).to_contain_text("This session has ended: its robot reset it.")
+    expect(tab("#detail-id, [aria-selected=true] .id, [aria-selected=true] .tag")).to_have_text(["c", "ended", "c"])
+    tab.shows_step(2)
     chunks.play(robots["c"], [0], session_id="c")
-    expect(selected).to_have_text("c")
+    tab.shows_step(1)
+    expect(tab("#notice")).to_be_hidden()
+    expect(tab("#steps div")).to_have_class([re.compile("^(late)?$")] * 2 + [re.compile("begins chosen")])
     expect(tab("#sessions")).to_be_focused()
 
 
@@ -173,24 +152,21 @@ def test_the_key_is_asked_for_and_guards_all_data(serve, tab, chunks):
     session = f"/ui/data/sessions/{key_of('arm')}"
     for path in ("/ui/data/overview", f"{session}/canvas", f"{session}/video"):
         assert server.http(path, headers={})[0] == 401
-    assert server.http(f"{session}/video", "POST", headers={})[0] == 401
-
-    def enter(key):
-        tab("#key").fill(key)
-        tab("#key").press("Enter")
+    assert [server.http(f"{session}/video", method, headers={})[0] for method in ("POST", "DELETE")] == [401, 401]
 
     tab.open(server)
     expect(tab("#key")).to_be_focused()
     assert not any("/ui/data/" in url for url in tab.requests)
     for wrong in ("ключ", "guess"):
-        enter(wrong)
+        tab.unlock(wrong)
         expect(tab("#key-error:visible")).to_have_text("That key is wrong.")
         assert tab.page.evaluate("sessionStorage.length") == 0
     expect(tab("main")).to_be_hidden()
     assert "401" in tab.errors.pop()  # the browser's own note
 
-    enter("open-sesame")
+    tab.unlock("open-sesame")
     expect(tab("#detail-id")).to_have_text("arm")
+    expect(tab("#events li").first).to_contain_text(re.compile("Wrong key.*127.0.0.1the API key is missing or wrong"))
     tab.page.reload()
     np.testing.assert_array_equal(tab.canvas(), first_canvas())
     stored = tab.page.evaluate("[Object.values(sessionStorage), localStorage.length, document.cookie]")
@@ -208,25 +184,38 @@ def test_with_no_robot_it_shows_a_client_that_works(serve, tab):
     assert tab.blocks() == [""] * 14
     assert not tab.overflows_a_phone()
 
-    subprocess.run([sys.executable, "-c", tab("#snippet").text_content()], check=True, timeout=PATIENCE)
-    expect(tab(".bars i")).to_have_count(1)
+    assert run_client(["-c", tab("#snippet").text_content()]).returncode == 0
+    expect(tab("#sessions .tag, #detail-prompt")).to_have_text(["disconnected", "Pick up the red block"])
     server.robot()
-    expect(tab("#no-steps")).to_be_visible()
     expect(tab("#connect")).to_be_hidden()
 
 
-def test_it_rests_while_hidden_and_outlasts_a_lost_server(serve, tab):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"model": "demo"}, {"model": TINY, "embodiment": SMALL}], ids=["steps", "commits"]
+)
+def test_under_a_key_its_clients_ask_for_it_or_take_it_from_the_environment(serve, tab, settings):
+    server = serve(**settings, api_key="open-sesame")
+    tab.open(server)
+    tab.unlock("open-sesame")
+    expect(tab("#key-note")).to_be_visible()
+    assert "open-sesame" not in tab("body").text_content()
+    run_both_clients(tab, typed="open-sesame\n")
+    run_both_clients(tab, DREAMSERVE_API_KEY="open-sesame")
+    expect(tab("#sessions li")).to_have_count(4)
+    without = run_client(shlex.split(tab("#example").text_content())[1:])
+    assert "set DREAMSERVE_API_KEY" in without.stderr and "Traceback" not in without.stderr
+
+
+def test_it_rests_while_hidden_and_outlasts_a_lost_server(quick, tab):
     tab.page.clock.install()
-    tab.open(serve(kv_blocks=28))
+    tab.open(quick)
     expect(tab("#health")).to_have_text("Serving")
 
-    tab.page.route("**/ui/data/**", lambda route: route.abort())
-    expect(tab("#health")).to_have_text("Unreachable")
+    tab.cut_off()
     expect(tab("#unreachable")).to_be_visible()
-    tab.page.unroute("**/ui/data/**")
+    tab.reconnect()
     expect(tab("#health")).to_have_text("Serving")
-    expect(tab("#unreachable")).to_be_hidden()
-    tab.errors = [error for error in tab.errors if "net::ERR_FAILED" not in error]
 
     tab.page.evaluate("""() => {
         Object.defineProperty(document, "hidden", { value: true, configurable: true });
@@ -245,26 +234,39 @@ def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks)
     watched, control = server.robot(), server.robot()
     chunks.play(watched, [0], session_id="a")
     chunks.play(control, [0], session_id="b")
-    previews = server.service.previews
     tab.open(server)
     expect(tab("#predict-note")).to_contain_text("makes that one step slower")
     expect(tab("#predicted")).to_be_hidden()
 
     tab("#predict").click()
-    wait_for(lambda: previews.get(key_of("a")).video_wanted)
+    wait_for(lambda: kept(server, "a").prediction)
     expect(tab("#predict-note")).to_contain_text("Waiting for the robot's next step")
-    reply = watched.ask(chunks.requests[1] | {"session_id": "a"})
+    gate = Gate(server)
+    gate.hold(watched, chunks.requests[1] | {"session_id": "a"})
+    expect(tab("#predict-note")).to_have_text("Predicting the video.")
+    expect(tab("#predict")).to_be_disabled()
+    tab("#predict").press("Enter")
+    assert server.http(f"/ui/data/sessions/{key_of('a')}/video", "POST")[0] == 204  # as from a second page
+    held = []
+    tab.page.route("**/video?step=*", lambda route: held.append(route))
+    gate.open()
+    reply = watched.receive()
     plain = control.ask(chunks.requests[1] | {"session_id": "b"})
     assert reply["actions"].tobytes() == plain["actions"].tobytes()
     assert "video" not in reply
-    assert previews.get(key_of("b")).video is None
+    assert not any(step.video for step in kept(server, "b").steps)
 
-    expect(tab("#video-step")).to_have_text("at step 2")
+    while not held:
+        tab.after_two_polls()
+    expect(tab("#predict")).to_be_disabled()  # the server has it, and the page not yet
+    held[0].continue_()
+    expect(tab("#video-step")).to_contain_text("at step 2")
     expect(tab("#video:visible")).to_have_js_property("videoWidth", 96)
     expect(tab("#video")).to_have_js_property("videoHeight", 64)
     expect(tab("#predict")).to_be_enabled()
     chunks.play(watched, [2], session_id="a")
-    assert previews.get(key_of("a")).video[0] == 2
+    assert [bool(step.video) for step in kept(server, "a").steps] == [False, True, False]
+    assert not kept(server, "a").prediction
 
     tab("#sessions li").last.click()
     expect(tab("#video")).to_be_hidden()
@@ -289,6 +291,7 @@ def test_a_large_fleet_in_trouble(serve, tab, chunks):
         overview["status"]["pool"] |= {"blocks_total": 2500, "blocks_free": 1988}
         overview["status"] |= {
             "problem": "the server is stopping",
+            "steps": overview["status"]["steps"] | {"failed": 2},
             "state_dir": {"error": HTML_ID},
             "recording": {"error": "the disk is full", "dropped": 3},
             "replicas": [
@@ -320,6 +323,7 @@ def test_a_large_fleet_in_trouble(serve, tab, chunks):
             "Not serving the server is stopping",
             f"State directory {HTML_ID}",
             "Recording the disk is full · 3 steps dropped",
+            "Failures 2 steps failed; the events below say why",
         ]
     )
     assert tab("#sessions .id").all_text_contents() == names
@@ -327,3 +331,253 @@ def test_a_large_fleet_in_trouble(serve, tab, chunks):
     expect(tab("[aria-selected=true] .id")).to_have_text("arm-255")
     expect(tab("[aria-selected=true]")).to_be_in_viewport()
     assert not tab.overflows_a_phone()
+
+
+def test_the_timeline_and_a_latency_bar_lead_to_each_step(quick, tab):
+    robot = quick.robot()
+    actions = [take_step(robot, "back", 40 * step, f"task {step}") for step in range(1, 5)]
+    tab.open(quick, "back")
+
+    def shows(step):
+        tab.shows_step(step)
+        expect(tab("#detail-prompt")).to_have_text(f"task {step}")
+        assert shade(tab) == 40 * step and tab.last_actions() == pytest.approx(actions[step - 1][-1], abs=0.0051)
+
+    shows(4)
+    tab("#steps div").nth(1).click()
+    shows(2)
+    milliseconds = kept(quick, "back").steps[1].facts["infer_ms"]
+    if milliseconds < 999:
+        expect(tab("#particulars")).to_contain_text(f"model {milliseconds:.0f} ms")
+    expect(tab("#particulars")).to_contain_text(re.compile("in all · queue .*denoise.*guidance_scale 5"))
+    actions.append(take_step(robot, "back", 200, "task 5"))
+    expect(tab("#timeline-summary")).to_have_text("5 recent steps")
+    tab.page.reload()
+    shows(2)
+    tab("#slider").press("ArrowRight")
+    shows(3)
+    tab("#earlier").click()
+    shows(2)
+    tab("#newest").click()
+    shows(5)
+
+    take_step(quick.robot(), "other", 10)
+    tab('#sessions li:has-text("other")').click()
+    tab('.bars i[title^="back · step 3"]').dispatch_event("click")
+    shows(3)
+    tab("#latency").click(position={"x": 1, "y": 1})  # beside the oldest
+    tab.shows_step(1)
+
+
+def test_on_a_slow_link_the_picture_and_the_step_agree(quick, tab):
+    robot, held = quick.robot(), []
+    first = take_step(robot, "slow", 50)
+    tab.open(quick, "slow")
+    tab.shows_step(1)
+    tab.page.route("**/canvas*", lambda route: held.append(route))
+    take_step(robot, "slow", 100)
+    expect(tab("#timeline-summary")).to_have_text("2 recent steps")
+    take_step(robot, "slow", 150)
+    expect(tab("#timeline-summary")).to_have_text("3 recent steps")
+    tab.shows_step(1)
+    assert shade(tab) == 50 and tab.last_actions() == pytest.approx(first[-1], abs=0.0051)
+
+    held.pop().continue_()
+    tab.shows_step(2)
+    assert shade(tab) == 100
+    tab.may_fail = True
+    while not held:
+        tab.after_two_polls()
+    held.pop().abort()
+    tab.shows_step(3)
+    expect(tab("#canvas")).to_have_count(0)
+    expect(tab("#canvas-size")).to_contain_text("could not be loaded")
+    tab.page.unroute("**/canvas*")  # which lets the next try through
+    assert shade(tab) == 150
+
+
+def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
+    robot = quick.robot()
+    take_step(robot, "episode-1", 50)
+    tab.open(quick, "episode-1")
+    tab.shows_step(1)
+    expect(tab("#notice")).to_be_hidden()
+    take_step(robot, "episode-2", 100)
+    expect(tab("#notice-text")).to_have_text("This episode is over. Its robot has gone on to episode-2.")
+    expect(tab("[aria-selected=true] .tag, #detail-id")).to_have_text(["finished", "episode-1"])
+    tab("#successor").click()
+    expect(tab("#detail-id")).to_have_text("episode-2")
+
+    tab("#follow").check()
+    robot.reset()
+    take_step(robot, "episode-3", 150, "the third")
+    expect(tab("#detail-id, #detail-prompt")).to_have_text(["episode-3", "the third"])
+    quick.hang_up(robot)
+    expect(tab("#notice-text")).to_contain_text("Its robot has disconnected.")
+
+
+@pytest.mark.slow
+def test_three_live_robots_among_97_finished_episodes(serve, tab):
+    server = serve(steps="0", kv_blocks=28)
+    robots = [server.robot() for _ in range(3)]
+    for number in range(100):
+        take_step(robots[number % 3], f"e{number}", number, "open the Drawer" if number % 40 == 7 else "fold")
+    tab.open(server)
+    expect(tab("#session-count")).to_have_text("3 live · 97 others")
+    assert tab("#sessions .id").all_text_contents() == [f"e{n}" for n in (97, 98, 99, *range(96, -1, -1))]
+    assert tab("#sessions .tag").all_text_contents() == ["new"] * 3 + ["finished"] * 97
+
+    tab("#find").fill("drawer")
+    expect(tab("#sessions .id")).to_have_text(["e87", "e47", "e7"])
+    tab("#find").fill("drawer e4")
+    tab("#sessions li").click()
+    tab.page.reload()
+    expect(tab("#sessions .id, #detail-id")).to_have_text(["e47", "e47"])
+    expect(tab("#find")).to_have_value("drawer e4")
+    assert shade(tab) == 47
+
+
+def test_events_are_listed_and_lead_to_their_step(quick, tab):
+    first, second = quick.robot(), quick.robot()
+    for step in (1, 2):
+        take_step(first, HTML_ID, 40 * step)
+    take_step(second, HTML_ID, 120)
+    take_step(second, HTML_ID, 160)
+    said = second.refused({"session_id": HTML_ID, HTML_PROMPT[:50]: 1})
+    take_step(quick.robot(), "bystander", 10)
+    tab.open(quick, "bystander")
+
+    rows = tab("#events li").filter(has_text=HTML_ID).filter(has_not_text="Late")
+    expect(rows.locator(".tag")).to_have_text(["Refused", "History lost", "Takeover"])
+    expect(rows.first.locator("p")).to_have_text(said)
+    expect(rows.first).to_contain_text(re.compile(r"\d\d:\d\d:\d\d.*127\.0\.0\.1"))
+    for row, (step, picture, alert) in enumerate([(2, 160, said), (1, 120, "another live connection")]):
+        rows.nth(row).locator("button").click()
+        tab.shows_step(step)
+        expect(tab("#step-events")).to_contain_text(alert)
+        assert shade(tab) == picture
+    expect(tab("#steps .marked")).to_have_count(2)
+    tab("#event-kind").select_option("Takeover")
+    expect(tab("#events .tag")).to_have_text(["Takeover"])
+
+
+def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_cancelled(quick, tab):
+    take_step(robot := quick.robot(), "stopped", 50)
+    track, note = kept(quick, "stopped"), tab("#predict-note")
+    quick.engine.sessions.table.sessions[track.key].used_at -= 90
+    tab.open(quick, "stopped")
+    tab("#predict").click()
+    expect(note).to_contain_text("has taken no step for 1 min")
+    quick.hang_up(robot)
+    expect(note).to_contain_text("The robot has disconnected")
+    tab("#cancel").click()
+    expect(tab("#predict")).to_be_enabled()
+    wait_for(lambda: not track.prediction)
+
+    tab("#predict").click()
+    wait_for(lambda: track.prediction)
+    tab.cut_off()
+    expect(note).to_contain_text("The server cannot be reached")
+    tab("#cancel").click()
+    expect(tab("#predict")).to_be_enabled()
+    tab.reconnect()
+    while track.prediction:  # the server is told now
+        tab.after_two_polls()
+
+    tab.cut_off()
+    tab("#predict").click()
+    expect(note).to_contain_text("The request failed")
+    expect(tab("#predict")).to_be_enabled()
+
+
+def test_on_a_phone(quick, tab):
+    take_step(robot := quick.robot(), "phone", 50)
+    robot.refused({"session_id": "phone"})
+    tab.page.set_viewport_size(PHONE)
+    tab.open(quick, "phone")
+    tab.shows_step(1)
+    assert not tab.overflows_a_phone()
+    assert tab("#actions figcaption span").first.text_content().startswith("0.00 →")  # of -0.001
+    sizes = tab("main :visible").evaluate_all("all => all.map(e => parseFloat(getComputedStyle(e).fontSize))")
+    assert min(sizes) >= 11
+
+    tab("#particulars").scroll_into_view_if_needed()
+    expect(tab("#health")).not_to_be_in_viewport()
+    tab.cut_off()
+    expect(tab("#unreachable")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.slow
+def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_STEPS", 3)
+    monkeypatch.setattr(timeline, "EXACT_BYTES", 64 * 96 * 3)
+    server = serve(steps="0")
+    robot = server.robot()
+    for step in (1, 2, 3):
+        take_step(robot, "arm", 40 * step)
+    wait_for(lambda: isinstance(kept(server, "arm").steps[1].picture.pixels, bytes))
+    tab.open(server)
+    tab("#steps div").first.click()
+    tab.shows_step(1)
+    expect(tab("#canvas-size")).to_contain_text("kept as a JPEG")
+    assert shade(tab) == 40
+
+    take_step(robot, "arm", 160)
+    expect(tab("#timeline-summary")).to_contain_text("the chosen step is no longer kept")
+    tab.shows_step(2)
+    robot.reset()
+    for _ in range(3):
+        take_step(robot, "next", 0)
+    expect(tab("#notice-text, #detail-id")).to_have_text(["arm", "The server no longer has this session."])
+
+
+@pytest.mark.slow
+def test_the_banners_of_a_failed_step_the_state_folder_and_the_recorder(serve, tab, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    server = serve(steps="0", state_dir=tmp_path / "state", record=tmp_path / "record")
+    monkeypatch.setattr(Folder, "open", full)
+    take_step(robot := server.robot(), "arm", 50)
+    tab.open(server)
+    tab("#predict").click()
+    wait_for(lambda: kept(server, "arm").prediction)
+    Gate(server).fault = lambda outcome: replace(outcome, actions=outcome.actions * np.nan)
+    with pytest.raises(ServerSaid) as said:
+        take_step(robot, "arm", 100)
+
+    expect(tab("#alerts p")).to_have_text(
+        [
+            re.compile(text)
+            for text in ("State directory No space", "Recording .*No space.*1 step dropped", "1 step failed")
+        ]
+    )
+    expect(tab("#events li").first).to_contain_text(f"Failedarm 127.0.0.1{said.value}")
+    expect(tab("#predict-note")).to_contain_text("No video came: ")
+    expect(tab("#predict")).to_be_enabled()
+
+
+def test_a_robot_that_commits(serve, tab):
+    server, run = serve(TINY, embodiment=SMALL), sliding()
+    tab.open(server)
+    expect(tab("#example")).to_contain_text("lingbot_client.py")
+    robot = server.robot()
+    expect(tab("#no-steps")).to_be_visible()
+    robot.ask(run.reset | QUICK)
+    expect(tab("#notice-text")).to_have_text("An episode has begun, and has taken no step.")
+    expect(tab("#sessions .prompt")).to_have_text(run.reset["prompt"])
+
+    robot.ask(run.prediction)
+    tab.shows_step(1)
+    expect(tab("#chunk-size")).to_have_text("16 actions · after a first frame of 16 rows that is not run")
+    first, action = tab.canvas(), run.predict(robot.ask, 1)["action"]
+    tab.shows_step(2)
+    expect(tab("#chunk-size, #detail-prompt")).to_have_text([run.reset["prompt"], "32 actions"])
+    expect(tab("#particulars")).to_contain_text("num_inference_steps 1")
+    assert tab.last_actions() == pytest.approx(action[:, -1, -1], abs=0.0051) and (tab.canvas() != first).any()
+    expect(tab("#latency-summary")).to_contain_text(re.compile("· 2 steps$"))
+    expect(tab("#prediction:visible, .chunk, .late:visible, #events li")).to_have_count(0)
+    assert not re.search("NaN|undefined|null", tab("main").inner_text())
+
+    robot.ask({"reset": True})
+    expect(tab("#notice-text")).to_have_text("This session has ended: its robot reset it.")

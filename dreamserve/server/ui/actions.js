@@ -1,15 +1,15 @@
 // The action chunk: a small plot for each column, which starts from the current pose where the robot sends one.
 
 import { $, html, redraw, setText, svg } from "/ui/dom.js";
-import { duration, plural } from "/ui/format.js";
+import { decimal, duration, facts, plural } from "/ui/format.js";
 
 const MIN_RANGE = 0.01; // so that a joint at rest looks at rest
 
-export function showActions({ columns, pose, actions, chunk_seconds }) {
-  setText($("#chunk-size"), `${plural(actions.length, "action")} over ${duration(1000 * chunk_seconds)}`);
-  redraw($("#actions"), [columns, pose, actions], () =>
-    columns.map((name, column) => drawPlot(name, pose[column], actions.map((action) => action[column]))),
-  );
+export function showActions({ columns, pose, actions, unused_rows, chunk_seconds }) {
+  const size = plural(actions.length, "action") + (chunk_seconds ? ` over ${duration(1000 * chunk_seconds)}` : "");
+  setText($("#chunk-size"), facts(size, unused_rows && `after a first frame of ${unused_rows} rows that is not run`));
+  const plot = (name, column) => drawPlot(name, pose[column], actions.map((action) => action[column]));
+  redraw($("#actions"), [columns, pose, actions], () => (actions.length ? columns.map(plot) : []));
 }
 
 function drawPlot(name, pose, targets) {
@@ -25,12 +25,12 @@ function drawPlot(name, pose, targets) {
     marks.unshift(svg("path", { class: "level", d: `M${points[0]}H${width}` }));
     marks.push(svg("path", { class: "pose", d: `M${points[0]}h0` }));
   }
-  const travel = `${values[0].toFixed(2)} → ${values.at(-1).toFixed(2)}`;
+  const travel = `${decimal(values[0])} → ${decimal(values.at(-1))}`;
   return html(
     "figure",
     {},
     html("figcaption", {}, html("b", {}, name), html("span", {}, travel)),
-    html("div", { class: "range" }, html("span", {}, high.toFixed(2)), html("span", {}, low.toFixed(2))),
+    html("div", { class: "range" }, html("span", {}, decimal(high)), html("span", {}, decimal(low))),
     svg("svg", { viewBox: `0 0 ${width} 1`, preserveAspectRatio: "none", "aria-hidden": true }, ...marks),
   );
 }

@@ -2,6 +2,7 @@
 
 const KEY_ITEM = "dreamserve-api-key";
 const PATIENCE_MS = 10_000;
+const MEDIA_PATIENCE_MS = 60_000;
 
 export class Unauthorized extends Error {}
 
@@ -11,25 +12,36 @@ export const apiKey = {
   forget: () => sessionStorage.removeItem(KEY_ITEM),
 };
 
-async function request(path, method = "GET") {
+async function request(path, query = {}, method = "GET", signal = AbortSignal.timeout(PATIENCE_MS)) {
   const key = apiKey.get();
-  const response = await fetch(`/ui/data/${path}`, {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
+  const response = await fetch(`/ui/data/${path}?${given}`, {
     method,
     headers: key ? { Authorization: `Bearer ${key}` } : {},
     cache: "no-store",
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    signal,
   });
-  if (response.status === 401) throw new Unauthorized();
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response;
+  if (response.status === 401) throw new Unauthorized("the key is wrong");
+  if (response.ok) return response;
+  const { detail } = await response.json().catch(() => ({}));
+  throw new Error(typeof detail === "string" ? detail : `HTTP ${response.status}`);
 }
 
-export const fetchOverview = async (session) => (await request(`overview?selected=${session ?? ""}`)).json();
+/** The server leaves out the lists if they are still those of the version `listed`. */
+export const fetchOverview = async (selected, step, listed) =>
+  (await request("overview", { selected, step, listed })).json();
 
-/** A session's "canvas" or "video" as a blob, or null if it has none. */
-export async function fetchMedia(session, name) {
-  const response = await request(`sessions/${session}/${name}`);
-  return response.status === 204 ? null : response.blob();
+/** A step's "canvas" or "video" as a blob's URL, since a plain `src` cannot send the key. Null if it cannot be had. */
+export async function fetchMedia(session, step, name, signal = new AbortController().signal) {
+  const either = AbortSignal.any([signal, AbortSignal.timeout(MEDIA_PATIENCE_MS)]);
+  try {
+    const response = await request(`sessions/${session}/${name}`, { step }, "GET", either);
+    return response.status === 204 ? null : URL.createObjectURL(await response.blob());
+  } catch {
+    return null;
+  }
 }
 
-export const askForVideo = (session) => request(`sessions/${session}/video`, "POST");
+export const askForVideo = (session) => request(`sessions/${session}/video`, {}, "POST");
+
+export const cancelVideo = (session) => request(`sessions/${session}/video`, {}, "DELETE");

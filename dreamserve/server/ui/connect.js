@@ -1,33 +1,57 @@
-// How to connect a robot, with a client written for this server's address and this model's inputs.
+// How to connect a robot, with a client written for this server's address, and this model's inputs and dialect.
 
 import { $, setText } from "/ui/dom.js";
-import { locked } from "/ui/locked.js";
+import { locked } from "/ui/setup.js";
 
 const url = location.origin.replace(/^http/, "ws");
+const PROMPT = '"Pick up the red block"';
 
-export function showConnect({ connections, sessions, robot }) {
+export function showConnect({ connections, robot }, sessions) {
   $("#connect").hidden = connections > 0;
-  $("#no-steps").hidden = connections === 0 || sessions.count > 0;
+  $("#no-steps").hidden = connections === 0 || sessions.length > 0;
+  $("#key-note").hidden = !locked;
   setText($("#socket-url"), url);
-  setText($("#example"), `python examples/any_robot_client.py ${url}`);
-  setText($("#snippet"), snippet(robot));
+  setText($("#example"), `python examples/${robot.commits ? "lingbot" : "any_robot"}_client.py ${url}`);
+  setText($("#snippet"), `${opening()}\n${robot.commits ? withCommits(robot) : withSteps(robot)}`);
 }
 
-function snippet({ inputs }) {
-  const entries = Object.entries(inputs)
-    .filter(([, input]) => input.required)
-    .map(([key, input]) => `    ${JSON.stringify(key)}: ${placeholder(input)},`);
-  return `import numpy as np  # pip install openpi-client
+function opening() {
+  const key = 'key = os.environ.get("DREAMSERVE_API_KEY") or getpass.getpass("API key: ")\n';
+  return `import ${locked ? "getpass, os, " : ""}uuid
+import numpy as np  # pip install openpi-client
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-policy = WebsocketClientPolicy("${url}"${locked ? ", api_key=KEY" : ""})
-reply = policy.infer({
-${entries.join("\n")}
-})
-print(reply["actions"])`;
+${locked ? key : ""}policy = WebsocketClientPolicy("${url}"${locked ? ", api_key=key" : ""})
+episode = {"session_id": str(uuid.uuid4())}  # a fresh one for each episode`;
 }
 
-function placeholder({ kind, shape, dtype }) {
-  if (kind === "text") return '"Pick up the red block"';
-  return `np.zeros(${shape.length === 1 ? shape[0] : `(${shape.join(", ")})`}, np.${dtype})`;
+const withSteps = ({ inputs }) => `reply = policy.infer({
+    **episode,
+${entries(inputs, (input) => input.required)}
+})
+print(reply["actions"])`;
+
+function withCommits({ inputs, commits }) {
+  return `cameras = {
+${entries(inputs, (input) => input.kind === "camera")}
+}
+policy.infer({**episode, "reset": True, "prompt": ${PROMPT}})
+action = policy.infer({**episode, "obs": cameras})["action"]
+# Run all but the first frame of this first chunk, and report what was seen and done.
+seen = [cameras] * ${commits.pictures_per_frame * (commits.frames - 1)}
+policy.infer({**episode, "compute_kv_cache": True, "obs": seen, "state": action})
+print(policy.infer({**episode, "obs": cameras})["action"])`;
+}
+
+const entries = (inputs, isWanted) =>
+  Object.entries(inputs)
+    .filter(([, input]) => isWanted(input))
+    .map(([key, input]) => `    ${JSON.stringify(key)}: ${placeholder(input)},`)
+    .join("\n");
+
+/** A state is in the middle of its range, since one far outside it is refused. */
+function placeholder({ kind, shape, dtype, min, max }) {
+  if (kind === "text") return PROMPT;
+  if (kind === "camera") return `np.zeros((${shape.join(", ")}), np.${dtype})`;
+  return `np.array([${min.map((low, index) => Number(((low + max[index]) / 2).toFixed(2))).join(", ")}])`;
 }

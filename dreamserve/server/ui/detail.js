@@ -1,55 +1,46 @@
-// The selected session: its prompt, and the canvas that the model got.
+// The selected session: what has become of it, its timeline, and one of its steps.
 
-import { showActions } from "/ui/actions.js";
 import { hueOf } from "/ui/colours.js";
-import { $, html, redraw, setText } from "/ui/dom.js";
-import { count, duration, facts, percent, plural } from "/ui/format.js";
-import { Media } from "/ui/media.js";
-import { showPrediction } from "/ui/prediction.js";
+import { $, setText } from "/ui/dom.js";
+import { moment } from "/ui/format.js";
+import { select, selection } from "/ui/selection.js";
+import { recorded } from "/ui/setup.js";
+import { showStep } from "/ui/step.js";
+import { showTimeline } from "/ui/timeline.js";
 
-const canvas = new Media($("#canvas"), "canvas");
+let known; // the selected session's last row, which outlasts its place in the list
+
+$("#successor").addEventListener("click", () => select({ key: known.successor.key, step: null }));
+$("#follow").addEventListener("change", ({ target }) => select({ follow: target.checked }));
 
 /** `detail` is null from the choice of a session until the server has described it. */
-export function showDetail(session, detail) {
-  canvas.show(session?.key, detail?.picture && detail.version);
-  showPrediction(session, detail);
-  $("#detail").setAttribute("aria-busy", !detail);
-  if (session) showHeading(session);
-  if (!detail) return;
-  showViews(detail.picture);
-  showActions(detail);
+export function showDetail(session, detail, events) {
+  known = session ?? (known?.key === selection.key ? known : null);
+  if (session) $("#detail").style.setProperty("--hue", hueOf(session.key));
+  setText($("#detail-id"), known?.id ?? "Unknown session");
+  setText($("#detail-address"), known?.address ?? "");
+  $("#follow").checked = selection.follow;
+
+  const [tone, text] = notice(session, detail) ?? [];
+  $("#notice").hidden = !text;
+  $("#notice").dataset.tone = tone ?? "";
+  setText($("#notice-text"), text ?? "");
+  $("#successor").hidden = !session?.successor;
+
+  showTimeline(detail, events);
+  showStep(selection.key, detail?.step, events);
 }
 
-function showHeading({ key, id, prompt, step, history, context_frames, infer_ms, adapter }) {
-  $("#detail").style.setProperty("--hue", hueOf(key));
-  setText($("#detail-id"), id);
-  setText($("#detail-prompt"), prompt);
-  setText(
-    $("#detail-facts"),
-    facts(
-      adapter && `adapter ${adapter}`,
-      `step ${count(step)}`,
-      `history ${history}`,
-      plural(context_frames, "context frame"),
-      `model ${duration(infer_ms)}`,
-    ),
-  );
-}
-
-function showViews(picture) {
-  $("#seen").hidden = !picture;
-  if (!picture) return;
-  setText($("#canvas-size"), `${picture.width} × ${picture.height} px`);
-  $("#frame").style.aspectRatio = `${picture.width} / ${picture.height}`;
-  redraw($("#views"), picture, ({ views }) => views.map((view) => drawView(view, picture)));
-}
-
-function drawView(view, { width, height }) {
-  const style = {
-    left: percent(view.left / width),
-    top: percent(view.top / height),
-    width: percent(view.width / width),
-    height: percent(view.height / height),
-  };
-  return html("div", { style }, html("span", {}, view.camera));
+function notice(session, detail) {
+  if (!session && recorded) return ["warn", "This episode is not among those that have been read."];
+  if (!session) return ["warn", "The server no longer has this session."];
+  const { state, ended, successor, step, last_at } = session;
+  const next = successor ? ` Its robot has gone on to ${successor.id}.` : "";
+  if (state === "ended") return ["", `This session has ended: ${ended}.${next}`];
+  if (state === "left") return ["", `This episode is over.${next}`];
+  if (state === "disconnected") return ["warn", `Its robot has disconnected. The last step was at ${moment(last_at)}.`];
+  if (state === "refused") return ["bad", `This episode's last request was refused: ${ended}`];
+  if (state === "failed") return ["bad", `This episode's last request failed: ${ended}`];
+  if (step === 0) return ["", "An episode has begun, and has taken no step."];
+  if (detail && !detail.step) return ["", "None of its steps is kept. The next one will appear here."];
 }

@@ -9,7 +9,23 @@ export const sum = (numbers) => numbers.reduce((total, number) => total + number
 /** Joins the parts that are present. */
 export const facts = (...parts) => parts.filter(Boolean).join(" · ");
 
-export const clock = (epochSeconds) => new Date(1000 * epochSeconds).toLocaleTimeString("en-GB");
+/** To two places, and never "-0.00". */
+export const decimal = (number) => number.toFixed(2).replace(/^-(0\.00)$/, "$1");
+
+const padded = (...parts) => parts.map((part) => String(part).padStart(2, "0"));
+
+export function clock(epochSeconds) {
+  const time = new Date(1000 * epochSeconds);
+  return padded(time.getHours(), time.getMinutes(), time.getSeconds()).join(":");
+}
+
+export function day(epochSeconds) {
+  const time = new Date(1000 * epochSeconds);
+  return padded(time.getFullYear(), time.getMonth() + 1, time.getDate()).join("-");
+}
+
+/** In the reader's time zone, with the date unless it is today's. */
+export const moment = (at) => (day(at) === day(Date.now() / 1000) ? clock(at) : `${day(at)} ${clock(at)}`);
 
 export function duration(ms) {
   if (ms < 999.5) return `${Math.round(ms)} ms`;

@@ -1,45 +1,46 @@
-// Polls the server, keeps the selection, and hands each panel its part of the overview.
+// Polls the server, and hands each panel its part of the overview.
 
 import { apiKey, fetchOverview, Unauthorized } from "/ui/api.js";
 import { assignHues } from "/ui/colours.js";
 import { showConnect } from "/ui/connect.js";
 import { showDetail } from "/ui/detail.js";
 import { $ } from "/ui/dom.js";
+import { showEvents } from "/ui/events.js";
 import { showLatency } from "/ui/latency.js";
-import { locked } from "/ui/locked.js";
-import { onBlockPicked, showPools } from "/ui/pool.js";
-import { byId, onSessionPicked, showSessions } from "/ui/sessions.js";
-import { showStatus, showUnreachable } from "/ui/status.js";
+import { showPools } from "/ui/pool.js";
+import { showPrediction } from "/ui/prediction.js";
+import { onSelection, select, selection } from "/ui/selection.js";
+import { liveFirst, showSessions } from "/ui/sessions.js";
+import { locked, recorded } from "/ui/setup.js";
+import { showRecordings, showStatus, showUnreachable } from "/ui/status.js";
 import { askForKey } from "/ui/unlock.js";
 
 const POLL_MS = 500;
 
 let overview;
-let picked; // by the reader; remembered while a reset takes it off the list
-let selected;
+let link; // when that overview was asked for, and whether the server has answered since
 let wake = () => {};
 
 function show() {
-  const { status, pools, sessions, steps } = overview;
-  sessions.sort(byId);
-  const find = (key) => sessions.find((session) => session.key === key);
-  const session = find(picked) ?? find(selected) ?? sessions[0];
-  selected = session?.key;
+  const { status, pools, sessions, steps, events } = overview;
+  const session = sessions.find(({ key }) => key === selection.key);
+  // The first choice is the page's own. After that, only the reader's wish moves it.
+  if (!selection.key && sessions.length) return select({ key: sessions[0].key, step: null });
+  if (selection.follow && selection.step === null && session?.successor) return select({ key: session.successor.key });
 
   $("main").hidden = false;
-  $("#watch").hidden = !session;
+  $("#watch").hidden = !selection.key;
   assignHues(sessions);
-  showPools(status, pools, sessions, selected);
-  showLatency(steps, status.robot.actions.chunk_seconds);
-  showConnect(status);
-  showSessions(sessions, status.sessions.max, selected);
-  showDetail(session, overview.selected?.key === selected ? overview.selected : null);
-}
-
-function pick(key) {
-  picked = key;
-  show();
-  wake();
+  if (!recorded) {
+    showPools(status, pools, sessions, selection.key);
+    showLatency(steps, status.robot.actions.chunk_seconds, sessions);
+    showConnect(status, sessions);
+  }
+  const detail = overview.selected.key === selection.key ? overview.selected : null;
+  showSessions(sessions);
+  showDetail(session, detail, detail?.events ?? events.filter(({ key }) => key === selection.key));
+  showPrediction(session, detail, link);
+  showEvents(events, sessions);
 }
 
 /** Until the next poll is due. A hidden tab has none due. */
@@ -51,22 +52,29 @@ function rest() {
 }
 
 async function poll() {
-  const asked = selected;
+  const [{ key, step }, askedAt] = [selection, performance.now()];
   try {
-    overview = await fetchOverview(asked);
+    overview = { ...overview, ...(await fetchOverview(key, step, overview?.listed)) };
+    link = { askedAt, up: true };
   } catch (error) {
     if (error instanceof Unauthorized) return askForKey();
+    link = { ...link, up: false };
     showUnreachable(error);
+    if (overview) show();
     return rest();
   }
-  showStatus(overview.status);
+  overview.sessions.sort(liveFirst);
+  (recorded ? showRecordings : showStatus)(overview.status, overview.sessions);
   show();
-  if (selected === asked) await rest();
+  if (selection.key === key && selection.step === step) await rest();
 }
 
-onSessionPicked(pick);
-onBlockPicked(pick);
+onSelection(() => {
+  if (overview) show();
+  wake();
+});
 document.addEventListener("visibilitychange", () => wake());
+document.body.classList.toggle("recorded", recorded);
 
 if (locked && !apiKey.get()) await askForKey();
 while (true) {

@@ -3,14 +3,13 @@
 import { hueOf } from "/ui/colours.js";
 import { $, html, redraw, setText } from "/ui/dom.js";
 import { bytes, count, facts, plural } from "/ui/format.js";
+import { goTo } from "/ui/selection.js";
 
 const AREA = 75_000; // px² for all blocks together
 const PITCH = { min: 7, max: 42 }; // px from one block to the next
 const REPLICA_TONES = { ready: "good", restarting: "warn", refused: "bad" };
 
-export function onBlockPicked(pick) {
-  $("#pools").addEventListener("pointerdown", ({ target }) => target.dataset.key && pick(target.dataset.key));
-}
+$("#pools").addEventListener("click", ({ target }) => target.dataset.key && goTo(target.dataset.key));
 
 export function showPools({ pool, replicas }, pools, sessions, selected) {
   const summary = facts(held(pool), `${bytes(pool.block_bytes)} each`);

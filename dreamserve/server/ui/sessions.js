@@ -1,53 +1,70 @@
-// The list of sessions. Focus stays on the list itself, so no refresh can take it away.
+// The list of sessions, or of recorded episodes. Focus stays on the list itself, so no refresh can take it away.
 
 import { hueOf } from "/ui/colours.js";
 import { $, html, setText } from "/ui/dom.js";
-import { age, count, facts } from "/ui/format.js";
+import { matches } from "/ui/find.js";
+import { age, count, facts, moment, plural } from "/ui/format.js";
+import { select, selection } from "/ui/selection.js";
+import { recorded } from "/ui/setup.js";
 
-const HISTORY_TONES = { kept: "good", rebuilt: "warn", lost: "bad" };
+const TONES = { kept: "good", rebuilt: "warn", lost: "bad", refused: "bad", failed: "bad" };
+const STATE_NAMES = { left: "finished", recorded: "" };
 const IDLE_SECONDS = 5;
+const MOST_ROWS = 300;
 
 const list = $("#sessions");
 const rows = new Map();
 const collator = new Intl.Collator("en", { numeric: true });
 
-export const byId = (a, b) => collator.compare(a.id, b.id) || (a.key < b.key ? -1 : 1);
+const isLive = (session) => session.state === "live";
+const pick = (row) => select({ key: row.dataset.key, step: null });
 
-export function onSessionPicked(pick) {
-  list.addEventListener("click", ({ target }) => {
-    const row = target.closest("li");
-    if (row) pick(row.dataset.key);
-  });
-  list.addEventListener("keydown", (event) => {
-    const current = list.querySelector("[aria-selected=true]");
-    const row = {
-      ArrowUp: current.previousElementSibling ?? current,
-      ArrowDown: current.nextElementSibling ?? current,
-      Home: list.firstElementChild,
-      End: list.lastElementChild,
-    }[event.key];
-    if (!row) return;
-    event.preventDefault();
-    pick(row.dataset.key);
-    row.scrollIntoView({ block: "nearest" });
-  });
-}
+/** Live ones by id, so that they keep their places. Then the others, newest first. */
+export const liveFirst = (a, b) =>
+  isLive(b) - isLive(a) || (isLive(a) ? 0 : b.first_at - a.first_at) || collator.compare(a.id, b.id);
 
-export function showSessions(sessions, max, selected) {
-  setText($("#session-count"), `${count(sessions.length)} of at most ${count(max)}`);
-  const keys = new Set(sessions.map((session) => session.key));
+setText($("#sessions-title"), recorded ? "Episodes" : "Sessions");
+$("#find").addEventListener("input", ({ target }) => select({ find: target.value }));
+list.addEventListener("click", ({ target }) => target.closest("li") && pick(target.closest("li")));
+list.addEventListener("keydown", (event) => {
+  const current = list.querySelector("[aria-selected=true]");
+  const row = {
+    ArrowUp: current?.previousElementSibling ?? list.firstElementChild,
+    ArrowDown: current ? (current.nextElementSibling ?? current) : list.firstElementChild,
+    Home: list.firstElementChild,
+    End: list.lastElementChild,
+  }[event.key];
+  if (!row) return;
+  event.preventDefault();
+  pick(row);
+  row.scrollIntoView({ block: "nearest" });
+});
+
+export function showSessions(sessions) {
+  if ($("#find").value !== selection.find) $("#find").value = selection.find;
+  const found = sessions.filter(matches(selection.find));
+  const listed = found.filter(({ key }, index) => index < MOST_ROWS || key === selection.key);
+  const live = sessions.filter(isLive).length;
+  const all = recorded ? count(sessions.length) : facts(`${count(live)} live`, plural(sessions.length - live, "other"));
+  setText($("#session-count"), selection.find ? `${count(found.length)} of ${count(sessions.length)}` : all);
+  const more = found.length - listed.length;
+  setText($("#unlisted"), more ? `${count(more)} older ones are not listed. Search for them.` : "");
+
+  const keys = new Set(listed.map((session) => session.key));
   for (const [key, row] of rows) {
     if (keys.has(key)) continue;
     row.remove();
     rows.delete(key);
   }
-  sessions.forEach((session, index) => {
-    if (!rows.has(session.key)) {
-      rows.set(session.key, list.insertBefore(drawRow(session), list.children[index] ?? null));
-    }
-    update(rows.get(session.key), session, session.key === selected);
-  });
-  list.setAttribute("aria-activedescendant", rows.get(selected)?.id ?? "");
+  let next = list.firstElementChild;
+  for (const session of listed) {
+    if (!rows.has(session.key)) rows.set(session.key, drawRow(session));
+    const row = rows.get(session.key);
+    if (row === next) next = row.nextElementSibling;
+    else list.insertBefore(row, next);
+    update(row, session);
+  }
+  list.setAttribute("aria-activedescendant", rows.get(selection.key)?.id ?? "");
 }
 
 function drawRow({ key, id }) {
@@ -61,18 +78,19 @@ function drawRow({ key, id }) {
   );
 }
 
-function update(row, session, isSelected) {
-  const [, history, prompt, progress] = row.children;
-  row.setAttribute("aria-selected", isSelected);
-  row.classList.toggle("away", !session.connected);
-  setText(history, session.history);
-  history.dataset.tone = HISTORY_TONES[session.history] ?? "";
+function update(row, session) {
+  const [, tag, prompt, progress] = row.children;
+  const label = isLive(session) ? session.history : (STATE_NAMES[session.state] ?? session.state);
+  row.setAttribute("aria-selected", session.key === selection.key);
+  row.classList.toggle("away", !isLive(session) && !recorded);
+  setText(tag, label);
+  tag.dataset.tone = TONES[label] ?? "";
   setText(prompt, session.prompt);
   setText(progress, facts(`step ${count(session.step)}`, session.adapter, activity(session)));
 }
 
-function activity({ connected, busy, idle_seconds }) {
-  if (!connected) return "disconnected";
-  if (busy) return "stepping";
-  return idle_seconds >= IDLE_SECONDS && `idle for ${age(idle_seconds)}`;
+function activity(session) {
+  if (!isLive(session)) return moment(recorded ? session.first_at : session.last_at);
+  if (session.busy) return "stepping";
+  return session.idle_seconds >= IDLE_SECONDS && `idle for ${age(session.idle_seconds)}`;
 }

@@ -15,10 +15,26 @@ export function showUnreachable(error) {
   $("main").classList.add("stale");
 }
 
-export function showStatus(status) {
-  const { model, problem, queue, steps, evictions, refusals } = status;
+function showReachable() {
   $("#unreachable").hidden = true;
   $("main").classList.remove("stale");
+}
+
+export function showRecordings({ path, files, files_read, damaged, damage, problem }, episodes) {
+  showReachable();
+  const reading = files_read < files;
+  showHealth(reading ? `Read ${count(files_read)} of ${plural(files, "file")}` : "Recordings");
+  setText($("#model"), path);
+  setText($("#about"), facts(plural(episodes.length, "episode"), plural(files, "file")));
+  $("#no-episodes").hidden = reading || episodes.length > 0;
+  const more = damaged > damage.length ? [`and ${count(damaged - damage.length)} more files`] : [];
+  const all = [["bad", "Folder", problem], ...[...damage, ...more].map((text) => ["warn", "Not read whole", text])];
+  redraw($("#alerts"), all, () => all.filter(([, , text]) => text).map(drawAlert));
+}
+
+export function showStatus(status) {
+  const { model, problem, queue, steps, evictions, journals, refusals } = status;
+  showReachable();
   showHealth(problem ? "Not serving" : "Serving", problem ? "bad" : "good");
   $("#untrained").hidden = model.trained;
   redraw($("#alerts"), alerts(status), (all) => all.map(drawAlert));
@@ -34,8 +50,12 @@ export function showStatus(status) {
     kept: count(steps.kept),
     rebuilt: count(steps.rebuilt),
     lost: count(steps.lost),
-    evictions: count(evictions.capacity + evictions.count),
-    "eviction-causes": facts(`${count(evictions.capacity)} pool full`, `${count(evictions.count)} session limit`),
+    evictions: count(evictions.capacity + evictions.count + journals.evicted),
+    "eviction-causes": facts(
+      `${count(evictions.capacity)} pool full`,
+      `${count(evictions.count)} session limit`,
+      journals.evicted && `${count(journals.evicted)} journal budget`,
+    ),
     refusals: count(sum(Object.values(refusals))),
     "refusal-causes": facts(...causes) || "requests",
   };
@@ -50,7 +70,7 @@ function alerts({ problem, steps, state_dir, recording }) {
     ["bad", "Not serving", problem],
     ["bad", "State directory", state_dir?.error],
     ["warn", "Recording", facts(recording?.error, dropped)],
-    ["warn", "Failures", steps.failed && `${plural(steps.failed, "step")} failed; the server's log says why`],
+    ["warn", "Failures", steps.failed && `${plural(steps.failed, "step")} failed; the events below say why`],
   ].filter(([, , text]) => text);
 }
 

@@ -1,0 +1,84 @@
+"""A folder of recordings, read in the background and newest first, and kept up with while a server writes to it."""
+
+import threading
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dreamserve.errors import StartupError
+from dreamserve.recording.format import Episode, RecordingFile, episodes_in, find_files
+
+RESCAN_SECONDS = 2.0
+_PUBLISH_SECONDS = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Shelf:
+    """What had been read at one moment."""
+
+    episodes: list[Episode]
+    damage: list[str]
+    files: int
+    files_read: int
+    problem: str | None = None  # why the folder cannot be listed
+    version: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        """Raises StartupError if there is no such path."""
+        self.path = path
+        self.shelf = Shelf([], [], len(find_files(path)), 0)
+        self._files: dict[Path, tuple[RecordingFile, tuple[int, int]]] = {}  # with its size and time when it was read
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="library", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _keep_up(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._scan(find_files(self.path))
+            except StartupError as error:
+                self._files.clear()
+                self._publish(0, str(error))
+            self._closed.wait(RESCAN_SECONDS)
+
+    def _scan(self, paths: list[Path]) -> None:
+        gone = self._files.keys() - set(paths)
+        for path in gone:
+            del self._files[path]
+        changed, published_at = bool(gone or self.shelf.problem), time.monotonic()
+        for path in reversed(paths):
+            if self._closed.is_set():
+                return
+            changed |= self._read(path)
+            if changed and time.monotonic() - published_at > _PUBLISH_SECONDS:
+                self._publish(len(paths))
+                changed, published_at = False, time.monotonic()
+        if changed or self.shelf.files != len(paths):
+            self._publish(len(paths))
+
+    def _read(self, path: Path) -> bool:
+        """Returns whether the file had changed. A recorder only appends, so one that has grown is read on."""
+        try:
+            status = path.stat()
+        except OSError:  # a recorder's budget has just taken it
+            return False
+        file, seen = self._files.get(path, (None, (0, 0)))
+        if file and seen == (status.st_size, status.st_mtime_ns):
+            return False
+        if file is None or file.damage or status.st_size <= seen[0]:
+            file = RecordingFile(path)
+        file.read_on()
+        self._files[path] = file, (status.st_size, status.st_mtime_ns)
+        return True
+
+    def _publish(self, count: int, problem: str | None = None) -> None:
+        files = [self._files[path][0] for path in sorted(self._files)]
+        damage = [trouble for file in files if (trouble := file.trouble)]
+        self.shelf = Shelf(episodes_in(files), damage, count, len(files), problem)

@@ -1,0 +1,139 @@
+"""What the page shows of a running server."""
+
+import time
+from bisect import bisect
+from itertools import islice
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+
+from dreamserve.events import Event
+from dreamserve.server.page.routes import page_routes
+from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk
+from dreamserve.server.page.timeline import KeptStep, Track
+from dreamserve.server.service import Service
+from dreamserve.sessions.table import Session, key_of
+
+_LATENCY_BARS = 240
+
+
+def live_routes(service: Service) -> APIRouter:
+    router = page_routes(_LiveSource(service), locked=service.engine.config.api_key is not None)
+
+    @router.post("/data/sessions/{key}/video", status_code=204)
+    async def ask_for_video(key: str) -> None:
+        if "return_video" not in service.engine.policy.supports:
+            raise HTTPException(409, "this model predicts no video")
+        if not service.predictions.ask(key):
+            raise HTTPException(404, "the session has ended")
+
+    @router.delete("/data/sessions/{key}/video", status_code=204)
+    async def cancel_video(key: str) -> None:
+        service.predictions.cancel(key)
+
+    return router
+
+
+class _LiveSource:
+    recorded = False
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._engine, self._timeline = service, service.engine, service.timeline
+
+    async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
+        sessions, tracks = self._engine.sessions.table.sessions, self._timeline.tracks
+        keys = {session.journal.episode: key for key, session in sessions.items()}
+        pools = [
+            {
+                "total": pool.total,
+                "held": [{"key": keys.get(episode), "blocks": ids} for episode, ids in pool.held.items()],
+            }
+            for pool in self._engine.backend.stats().pools
+        ]
+        rows = [_ended_row(track) for track in tracks.values() if track.key not in sessions]
+        rows += [self._row(*item) for item in sessions.items()]
+        recent = list(islice(reversed(self._timeline.steps), _LATENCY_BARS))[::-1]
+        return {
+            "status": self._service.status(),
+            "pools": pools,
+            "sessions": rows,
+            "steps": [kept.facts | {"key": kept.track.key} for kept in recent],
+            "events": [self._event(event) for event in self._engine.sessions.events.newest_first()],
+            "selected": self._detail(tracks[key], step) if key in tracks else {"key": key, "step": None},
+        }
+
+    async def picture(self, key: str, step: int | None) -> Still | None:
+        return kept.picture if (kept := self._find(key, step)) else None
+
+    async def video(self, key: str, step: int | None) -> bytes | None:
+        return kept.video if (kept := self._find(key, step)) else None
+
+    def _find(self, key: str, step: int | None) -> KeptStep | None:
+        return track.find(step) if (track := self._timeline.tracks.get(key)) else None
+
+    def _row(self, key: str, session: Session) -> dict[str, Any]:
+        row, track = self._service.describe_session(key, session), self._timeline.tracks.get(key)
+        if track and not track.ended and track.successor and not row["busy"]:
+            state = "left"
+        else:
+            state = "live" if row["connected"] else "disconnected"
+        last_at = time.time() - row["idle_seconds"]
+        row |= {"key": key, "state": state, "prompt": row["prompt"][:PROMPT_CHARACTERS], "last_at": last_at}
+        return row | (_of_track(track) if track else {"first_at": last_at})
+
+    def _event(self, event: Event) -> dict[str, Any]:
+        """With the step that it leads to: the one that starts over, or else the last before it."""
+        key, step = None if event.session_id is None else key_of(event.session_id), None
+        if track := self._timeline.tracks.get(key or ""):
+            after = track.steps[0].id + bisect(track.steps, event.at, key=lambda kept: kept.facts["at"])
+            if event.kind not in ("lost", "takeover"):
+                step = track.find(after - 1)
+            elif after == track.origin or track.find(after - 1):  # else its own step has gone
+                step = track.find(after)
+        return vars(event) | {"key": key, "step": step.id if step else None}
+
+    def _detail(self, track: Track, step_id: int | None) -> dict[str, Any]:
+        """A step that is no longer kept gives way to the oldest that is."""
+        step, steps, policy = track.find(step_id) or track.steps[0], list(track.steps), self._engine.policy
+        index, robot = step.id - steps[0].id, policy.robots[step.adapter]
+        filmed = next((kept for kept in steps[index::-1] if kept.video), None)
+        shown = {
+            "prompt": step.prompt,
+            "adapter": step.adapter,
+            "priority": step.priority,
+            "stages_ms": {stage: 1000 * seconds for stage, seconds in step.stages.items()},
+            "picture": step.picture.describe() if step.picture else None,
+            "video": filmed.facts if filmed else None,
+        }
+        return {
+            "key": track.key,
+            "first": steps[0].id,
+            "last": steps[-1].id,
+            "bars": [steps[each].facts for each in around(index, len(steps))],
+            "step": step.facts
+            | shown
+            | describe_chunk(robot, step.facts["step"], step.actions, step.pose, step.sampling),
+            "prediction": {"state": track.prediction, "error": track.prediction_error}
+            if "return_video" in policy.supports
+            else None,
+        }
+
+
+def _ended_row(track: Track) -> dict[str, Any]:
+    last = track.steps[-1]
+    return _of_track(track) | {
+        "key": track.key,
+        "id": track.session_id,
+        "state": "ended",
+        "ended": track.ended,
+        "adapter": last.adapter,
+        "prompt": last.prompt[:PROMPT_CHARACTERS],
+        "step": last.facts["step"],
+        "history": last.facts["history"],
+        "last_at": last.facts["at"],
+    }
+
+
+def _of_track(track: Track) -> dict[str, Any]:
+    successor = dict(zip(("key", "id"), track.successor, strict=True)) if track.successor else None
+    return {"first_at": track.steps[0].facts["at"], "address": track.address, "successor": successor}

@@ -1,0 +1,172 @@
+"""What the page shows of recordings. A row of its list is an episode, and a step's id is its place in that."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from dreamserve.policy import View
+from dreamserve.recording.cameras import read_clips
+from dreamserve.recording.entries import Content, Entry, Unreadable
+from dreamserve.recording.format import Episode
+from dreamserve.recording.library import Library, Shelf
+from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk, lateness
+
+_EVENTS_OF_A_KIND, _PROMPTS, _DAMAGED_FILES = 100, 16, 20
+
+
+class RecordedSource:
+    recorded = True
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._listing = lru_cache(1)(_listing)
+        self._read = lru_cache(4)(_read)  # the page asks for a step twice a second
+
+    async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
+        return await asyncio.to_thread(self._overview, key, step, listed)
+
+    async def picture(self, key: str, step: int | None) -> Still | None:
+        return (await asyncio.to_thread(self._media, key, step))[1]
+
+    async def video(self, key: str, step: int | None) -> bytes | None:
+        content = (await asyncio.to_thread(self._media, key, step))[0]
+        return content.video if content else None
+
+    def _media(self, key: str, step: int | None) -> tuple[Content | None, Still | None]:
+        episode = self._listing(self._library.shelf)[0].get(key)
+        steps = episode.of_kind("step") if episode else []
+        index = len(steps) - 1 if step is None else step
+        return self._read(steps[index])[:2] if 0 <= index < len(steps) else (None, None)
+
+    def _overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
+        shelf = self._library.shelf
+        episodes, lists = self._listing(shelf)
+        status = {
+            "path": str(self._library.path),
+            "files": shelf.files,
+            "files_read": shelf.files_read,
+            "damaged": len(shelf.damage),
+            "damage": shelf.damage[:_DAMAGED_FILES],
+            "problem": shelf.problem,
+        }
+        selected = self._detail(key, episodes[key], step) if key in episodes else {"key": key, "step": None}
+        overview = {"status": status, "listed": shelf.version, "selected": selected}
+        return overview if listed == shelf.version else overview | lists
+
+    def _detail(self, key: str, episode: Episode, step_id: int | None) -> dict[str, Any]:
+        steps, events = episode.of_kind("step"), list(_events(key, episode))[::-1]
+        if not steps:
+            return {"key": key, "step": None, "events": events}
+        index = step_id if step_id is not None and 0 <= step_id < len(steps) else len(steps) - 1
+        entry = steps[index]
+        (content, picture, damage), header = self._read(entry), entry.header
+        filmed = next((each for each in range(index, -1, -1) if steps[each].has_video), None)
+        shown = {
+            "prompt": entry.prompt,
+            "adapter": header.adapter,
+            "model": header.model,
+            "release": header.release,
+            "file": entry.place.file.name,
+            "damage": damage,
+            "picture": picture.describe() if picture else None,
+            "video": None if filmed is None else _facts(filmed, steps[filmed]),
+        }
+        if content:
+            shown |= describe_chunk(header.robot, entry.step, content.actions, content.pose, content.sampling)
+        bars = around(index, len(steps))
+        return {
+            "key": key,
+            "first": 0,
+            "last": len(steps) - 1,
+            "bars": [_facts(each, steps[each]) for each in bars],
+            "step": _facts(index, entry) | shown,
+            "events": [event for event in events if event["step"] in bars],
+        }
+
+
+def _listing(shelf: Shelf) -> tuple[dict[str, Episode], dict[str, Any]]:
+    """The episodes by key, and the lists that the page keeps until they change."""
+    episodes = {hashlib.sha256(episode.header.episode.encode()).hexdigest(): episode for episode in shelf.episodes}
+    by_kind: dict[str, list[dict[str, Any]]] = {}
+    for event in chain.from_iterable(_events(*item) for item in episodes.items()):
+        by_kind.setdefault(event["kind"], []).append(event)
+    events = [event for kind in by_kind.values() for event in kind[-_EVENTS_OF_A_KIND:]]
+    events.sort(key=lambda event: -event["at"])
+    return episodes, {"sessions": [_row(*item) for item in episodes.items()], "events": events}
+
+
+def _row(key: str, episode: Episode) -> dict[str, Any]:
+    taken, last = episode.of_kind("reset", "step") or episode.entries, episode.entries[-1]
+    prompts = list(dict.fromkeys(entry.prompt[:PROMPT_CHARACTERS] for entry in taken))
+    return {
+        "key": key,
+        "id": episode.header.session_id,
+        "state": last.kind if last.error else "recorded",
+        "ended": last.error,
+        "adapter": episode.header.adapter,
+        "prompt": prompts[0],
+        "prompts": prompts[1:_PROMPTS],
+        "step": taken[-1].step,
+        "first_at": min(entry.time for entry in episode.entries),
+        "last_at": max(entry.time for entry in episode.entries),
+    }
+
+
+def _facts(index: int, entry: Entry) -> dict[str, Any]:
+    total_ms = entry.infer_ms + (entry.queue_ms or 0)
+    return {
+        "id": index,
+        "step": entry.step,
+        "at": entry.time,
+        "history": entry.history,
+        "late": bool(lateness(entry.header.robot, entry.step, total_ms)),
+        "infer_ms": entry.infer_ms,
+        "queue_ms": entry.queue_ms,
+        "total_ms": total_ms,
+        "context_frames": entry.context_frames,
+    }
+
+
+def _events(key: str, episode: Episode) -> Iterator[dict[str, Any]]:
+    index = -1
+    for entry in episode.entries:
+        index += entry.kind == "step"
+        found = {
+            entry.kind: entry.error,
+            "lost": entry.history == "lost" and "this episode began where another should have gone on",
+            "late": lateness(entry.header.robot, entry.step, entry.infer_ms + (entry.queue_ms or 0)),
+        }
+        for kind, message in found.items():
+            if message:
+                who = {"session_id": episode.header.session_id, "key": key, "step": index if index >= 0 else None}
+                yield {"kind": kind, "at": entry.time, "message": message, "count": 1} | who
+
+
+def _read(entry: Entry) -> tuple[Content | None, Still | None, str | None]:
+    """As much as can be read, and why the rest cannot."""
+    content = None
+    try:
+        content = entry.content()
+        return content, _montage(read_clips(entry, content)), None
+    except Unreadable as error:
+        return content, None, str(error)
+
+
+def _montage(clips: dict[str, np.ndarray]) -> Still | None:
+    """Each camera's newest frame, two to a row."""
+    frames = {key: clip[-1] for key, clip in clips.items() if len(clip)}
+    if not frames:
+        return None
+    height, width = (max(frame.shape[axis] for frame in frames.values()) for axis in (0, 1))
+    columns = min(len(frames), 2)
+    pixels, views = np.zeros((height * -(-len(frames) // columns), width * columns, 3), np.uint8), []
+    for index, (key, frame) in enumerate(frames.items()):
+        view = View(key, width * (index % columns), height * (index // columns), frame.shape[1], frame.shape[0])
+        pixels[view.top : view.top + view.height, view.left : view.left + view.width] = frame
+        views.append(view)
+    return Still.of(pixels, tuple(views))

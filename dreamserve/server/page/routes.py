@@ -1,0 +1,70 @@
+"""The page's files and data routes. They are the page's own, and not part of the public surface."""
+
+import asyncio
+from pathlib import Path
+from typing import Any, Protocol
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import FileResponse, JSONResponse, Response
+
+from dreamserve.server.page.steps import Still, encode_png
+
+_FILES = {path.name: path for path in (Path(__file__).parents[1] / "ui").iterdir()}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+class Source(Protocol):
+    """A `key` names a row of the list, and a `step` one of its steps, by its id. None is the last."""
+
+    recorded: bool
+
+    async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
+        """`listed` is the version of the list that the page holds. If that is current, the list may be left out."""
+
+    async def picture(self, key: str, step: int | None) -> Still | None: ...
+
+    async def video(self, key: str, step: int | None) -> bytes | None: ...
+
+
+def page_routes(source: Source, locked: bool) -> APIRouter:
+    router = APIRouter(prefix="/ui")
+
+    @router.get("")
+    @router.get("/")
+    async def page() -> Response:
+        return FileResponse(_FILES["index.html"], headers=_PAGE_HEADERS)
+
+    @router.get("/setup.js")
+    async def setup() -> Response:
+        """Lets the page ask for the key before it makes a request that would fail."""
+        flags = {"locked": locked, "recorded": source.recorded}
+        script = "".join(f"export const {name} = {str(flag).lower()};\n" for name, flag in flags.items())
+        return Response(script, media_type="text/javascript", headers=_PAGE_HEADERS)
+
+    @router.get("/{name}")
+    async def static(name: str) -> Response:
+        if name not in _FILES:
+            raise HTTPException(404)
+        return FileResponse(_FILES[name], headers=_PAGE_HEADERS)
+
+    @router.get("/data/overview")
+    async def overview(selected: str = "", step: int | None = None, listed: str = "") -> Response:
+        return JSONResponse(await source.overview(selected, step, listed))
+
+    @router.get("/data/sessions/{key}/canvas")
+    async def canvas(key: str, step: int | None = None) -> Response:
+        if (picture := await source.picture(key, step)) is None:
+            return Response(status_code=204)
+        if isinstance(picture.pixels, bytes):
+            return Response(picture.pixels, media_type="image/jpeg")
+        return Response(await asyncio.to_thread(encode_png, picture.pixels), media_type="image/png")
+
+    @router.get("/data/sessions/{key}/video")
+    async def video(key: str, step: int | None = None) -> Response:
+        content = await source.video(key, step)
+        return Response(status_code=204) if content is None else Response(content, media_type="video/mp4")
+
+    return router

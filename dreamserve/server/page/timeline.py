@@ -1,0 +1,174 @@
+"""The recent steps of all sessions, within fixed bounds. They outlast their session, since people look afterwards."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dreamserve.events import Events
+from dreamserve.policy import Adapter
+from dreamserve.recording.entries import pose_of
+from dreamserve.robot import Robot
+from dreamserve.server.page.steps import Still, encode_jpeg, lateness
+from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.table import key_of
+from dreamserve.step import StepRequest, StepResult
+
+MAX_STEPS, MAX_BYTES = 2048, 128 << 20
+MAX_ENDED_SESSIONS = 256
+EXACT_BYTES = 16 << 20  # the newest pictures stay as they are, and older ones become JPEGs
+_OVERHEAD_BYTES = 4096  # for a step's small objects
+
+
+@dataclass(eq=False)
+class KeptStep:
+    track: "Track"
+    id: int
+    facts: dict[str, Any]  # as its bar shows them
+    prompt: str
+    adapter: Adapter
+    priority: str
+    sampling: Mapping[str, Any]
+    stages: Mapping[str, float]
+    pose: list[float | None]
+    actions: np.ndarray
+    picture: Still | None
+    video: bytes | None
+
+    @property
+    def nbytes(self) -> int:
+        media = (self.picture.nbytes if self.picture else 0) + len(self.video or b"")
+        return media + self.actions.nbytes + 4 * len(self.prompt) + _OVERHEAD_BYTES
+
+
+@dataclass(eq=False)
+class Track:
+    """The steps under one session's id, which may be of several episodes."""
+
+    key: str
+    session_id: str
+    # Steps have consecutive ids from here. It is the time, so that an old link never leads to another step.
+    origin: int = field(default_factory=lambda: time.time_ns() // 1000)
+    steps: deque[KeptStep] = field(default_factory=deque)  # never empty
+    robot: tuple[str, str | None] = ("", None)  # the connection and the environment of its last step
+    address: str | None = None
+    ended: str | None = None  # why, once the session has left memory
+    successor: tuple[str, str] | None = None  # the key and id that its robot has gone on to
+    prediction: str | None = None  # an operator's video is "wanted" of the next step, or "running"
+    prediction_error: str | None = None
+
+    def find(self, step_id: int | None) -> KeptStep | None:
+        index = len(self.steps) - 1 if step_id is None else step_id - self.steps[0].id
+        return self.steps[index] if 0 <= index < len(self.steps) else None
+
+
+class Timeline:
+    """Belongs to the event loop."""
+
+    def __init__(self, events: Events) -> None:
+        self.tracks: dict[str, Track] = {}  # by the session's key
+        self.steps: dict[KeptStep, None] = {}  # oldest first
+        self.nbytes = 0
+        self._events = events
+        self._ended: dict[str, None] = {}  # keys, oldest first
+        self._exact: dict[KeptStep, int] = {}  # the size of each picture that is no JPEG yet, oldest first
+        self._exact_bytes = 0
+        self._compressing: asyncio.Task[None] | None = None
+
+    def keep(
+        self, owner: SessionOwner, request: StepRequest, result: StepResult, robot: Robot, total_ms: float
+    ) -> KeptStep:
+        track, number = self._track(owner, request, result.session_id), result.journal.step
+        late = lateness(robot, number, total_ms)
+        step_id = track.steps[-1].id + 1 if track.steps else track.origin
+        facts = {"id": step_id, "step": number, "at": time.time(), "history": result.history, "late": bool(late)}
+        timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": total_ms}
+        step = KeptStep(
+            track=track,
+            id=step_id,
+            facts=facts | timings | {"context_frames": result.context_frames},
+            prompt=request.prompt,
+            adapter=request.model_request.adapter,
+            priority=request.priority,
+            sampling=request.model_request.sampling,
+            stages=result.stages,
+            pose=pose_of(robot, request.state),
+            actions=result.actions.copy(),
+            picture=Still.of(request.picture.pixels, request.picture.views) if request.picture else None,
+            video=result.video,
+        )
+        track.steps.append(step)
+        self.steps[step], self.nbytes = None, self.nbytes + step.nbytes
+        if step.picture:
+            self._exact[step] = step.picture.nbytes
+            self._exact_bytes += step.picture.nbytes
+        self._trim()
+        if self._exact_bytes > EXACT_BYTES and (self._compressing is None or self._compressing.done()):
+            self._compressing = asyncio.create_task(self._compress())
+        if late:
+            self._events.add("late", late, result.session_id, owner.address)
+        return step
+
+    def amend(self, step: KeptStep, **media: Any) -> None:
+        """Give a step another `picture` or `video`, if it is still kept."""
+        if step in self.steps:
+            before = step.nbytes
+            vars(step).update(media)
+            self.nbytes += step.nbytes - before
+            self._trim()
+
+    def note_end(self, key: str, why: str) -> None:
+        if (track := self.tracks.get(key)) is None:
+            return
+        track.ended, self._ended[key] = why, None
+        if track.prediction == "wanted":
+            track.prediction, track.prediction_error = None, "the episode ended before its next step"
+        if len(self._ended) > MAX_ENDED_SESSIONS:
+            for step in list(self.tracks[next(iter(self._ended))].steps):
+                self._drop(step)
+
+    def _track(self, owner: SessionOwner, request: StepRequest, session_id: str) -> Track:
+        key, robot = key_of(session_id), (owner.own_id, request.env_id)
+        if key not in self.tracks:
+            # Many clients never reset, and end an episode by taking a new id. One that only takes turns comes back.
+            for last in self.tracks.values():
+                if last.robot == robot and not last.successor:
+                    last.successor = key, session_id
+                    if not last.ended:
+                        left = f"is left at step {last.steps[-1].facts['step']}: its robot has begun {session_id!r}"
+                        self._events.add("ended", left, last.session_id, owner.address)
+            self.tracks[key] = Track(key, session_id)
+        track = self.tracks[key]
+        track.robot, track.address, track.ended, track.successor = robot, owner.address, None, None
+        self._ended.pop(key, None)
+        return track
+
+    def _trim(self) -> None:
+        """Oldest first, but a session that may go on keeps its last step, as long as few do."""
+        while len(self.steps) > MAX_STEPS or self.nbytes > MAX_BYTES:
+            oldest = islice(self.steps, len(self.steps) // 4)
+            spare = (step for step in oldest if step.track.ended or step is not step.track.steps[-1])
+            self._drop(next(spare, next(iter(self.steps))))
+
+    def _drop(self, step: KeptStep) -> None:
+        """It is its track's oldest."""
+        del self.steps[step]
+        self.nbytes -= step.nbytes
+        self._exact_bytes -= self._exact.pop(step, 0)
+        step.track.steps.popleft()
+        if not step.track.steps:
+            del self.tracks[step.track.key]
+            self._ended.pop(step.track.key, None)
+
+    async def _compress(self) -> None:
+        while self._exact_bytes > EXACT_BYTES:
+            step = next(iter(self._exact))
+            self._exact_bytes -= self._exact.pop(step)
+            assert step.picture and isinstance(step.picture.pixels, np.ndarray)
+            jpeg = await asyncio.to_thread(encode_jpeg, step.picture.pixels)
+            self.amend(step, picture=replace(step.picture, pixels=jpeg))

@@ -1,0 +1,57 @@
+// What went wrong, newest first. An event of a session that is still listed leads to its step.
+
+import { $, html, redraw, setText } from "/ui/dom.js";
+import { count, facts, moment, plural } from "/ui/format.js";
+import { goTo } from "/ui/selection.js";
+
+export const EVENT_KINDS = {
+  refused: ["Refused", "bad"],
+  failed: ["Failed", "bad"],
+  lost: ["History lost", "bad"],
+  takeover: ["Takeover", "warn"],
+  key: ["Wrong key", "warn"],
+  denied: ["Not admitted", "warn"],
+  late: ["Late", "warn"],
+};
+
+const kinds = $("#event-kind");
+
+let rows = [];
+
+kinds.append(...Object.entries(EVENT_KINDS).map(([value, [name]]) => html("option", { value }, name)));
+kinds.addEventListener("change", showRows);
+$("#events").addEventListener("click", ({ target }) => {
+  const { key, step } = target.closest("button")?.dataset ?? {};
+  if (key) goTo(key, step ? Number(step) : null);
+});
+
+export function showEvents(events, sessions) {
+  const listed = new Set(sessions.map(({ key }) => key));
+  rows = events.map((event) => ({ ...event, leads: listed.has(event.key) }));
+  showRows();
+}
+
+function showRows() {
+  const chosen = rows.filter(({ kind }) => !kinds.value || kind === kinds.value);
+  setText($("#event-count"), chosen.length ? plural(chosen.length, "event") : "none");
+  redraw($("#events"), chosen, (events) => events.map(drawRow));
+}
+
+function drawRow({ kind, at, session_id, address, message, count: repeats, key, step, leads }) {
+  const [name, tone] = EVENT_KINDS[kind];
+  const link = { class: "link", type: "button", "data-key": key, "data-step": step ?? "" };
+  const robot = session_id === null ? "" : html(leads ? "button" : "b", leads ? link : {}, session_id);
+  return html(
+    "li",
+    {},
+    html("time", { class: "quiet" }, moment(at)),
+    html("span", { class: "tag", "data-tone": tone }, repeats > 1 ? `${name} × ${count(repeats)}` : name),
+    html("span", { class: "who" }, robot, " ", html("span", { class: "quiet" }, address ?? "")),
+    html("p", {}, message),
+  );
+}
+
+export function drawEventAlert({ kind, at, message }) {
+  const [name, tone] = EVENT_KINDS[kind];
+  return html("p", { class: "alert", "data-tone": tone }, html("b", {}, facts(name, moment(at))), " ", message);
+}

@@ -1,0 +1,37 @@
+// What the reader has chosen. It lives in the address, so it survives a reload and can be sent to someone.
+
+const listeners = [];
+
+/** `step` is a step's id, or null for the newest. `follow` goes on to a robot's next episode. */
+export const selection = read();
+
+function read() {
+  const parameters = new URLSearchParams(location.hash.slice(1));
+  const [key, step] = [parameters.get("session") ?? "", parameters.get("step") ?? ""];
+  return {
+    key: /^[0-9a-f]{64}$/.test(key) ? key : null,
+    step: /^\d{1,16}$/.test(step) ? Number(step) : null,
+    find: parameters.get("find") ?? "",
+    follow: parameters.has("follow"),
+  };
+}
+
+export const onSelection = (listener) => listeners.push(listener);
+
+export function select(changes) {
+  Object.assign(selection, changes);
+  const { key, step, find, follow } = selection;
+  const chosen = Object.entries({ session: key, step, find: find || null, follow: follow ? "on" : null });
+  location.replace(`#${new URLSearchParams(chosen.filter(([, value]) => value !== null))}`);
+  for (const listener of listeners) listener();
+}
+
+/** From another panel, which may be a screen away. */
+export function goTo(key, step = null) {
+  select({ key, step });
+  document.querySelector("#detail").scrollIntoView({ block: "nearest" });
+}
+
+addEventListener("hashchange", () => {
+  if (JSON.stringify(read()) !== JSON.stringify(selection)) select(read());
+});

@@ -1,0 +1,110 @@
+// One step. Nothing of it is drawn until its picture has come, so that on a slow link all of it still agrees.
+
+import { showActions } from "/ui/actions.js";
+import { fetchMedia } from "/ui/api.js";
+import { $, html, redraw, setText } from "/ui/dom.js";
+import { drawEventAlert } from "/ui/events.js";
+import { count, duration, facts, moment, percent, plural } from "/ui/format.js";
+import { recorded } from "/ui/setup.js";
+
+let wanted = {};
+let shown = {}; // its `key` and `id`, and whether it `lacksPicture`
+let loading; // an AbortController, while a picture is on its way
+
+/** Call on every refresh: a picture that failed to come is asked for again. */
+export function showStep(key, step, events) {
+  if (key !== wanted.key) {
+    loading?.abort();
+    shown = {};
+  }
+  wanted = { key, step, events };
+  $("#step").hidden = shown.key !== key;
+  showStepEvents();
+  if (step && !loading && (step.id !== shown.id || shown.lacksPicture)) load(key, step);
+}
+
+async function load(key, step) {
+  const { signal } = (loading = new AbortController());
+  const image = step.picture && (await decoded(await fetchMedia(key, step.id, "canvas", signal)));
+  loading = null;
+  if (signal.aborted) URL.revokeObjectURL(image?.src);
+  else {
+    shown = { key, id: step.id, lacksPicture: step.picture && !image };
+    draw(step, image);
+  }
+  if (signal.aborted || wanted.step?.id !== step.id) showStep(wanted.key, wanted.step, wanted.events);
+}
+
+async function decoded(url) {
+  if (!url) return null;
+  const image = html("img", { id: "canvas", alt: "The step's picture", src: url });
+  return image.decode().then(
+    () => image,
+    () => URL.revokeObjectURL(url),
+  );
+}
+
+function draw(step, image) {
+  $("#step").hidden = false;
+  setText($("#detail-prompt"), step.prompt);
+  setText(
+    $("#detail-facts"),
+    facts(
+      `step ${count(step.step)}`,
+      moment(step.at),
+      `history ${step.history}`,
+      plural(step.context_frames, "context frame"),
+      step.adapter && `adapter ${step.adapter}`,
+      step.priority === "high" && "high priority",
+    ),
+  );
+  redraw($("#particulars"), particulars(step), (rows) =>
+    rows.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]),
+  );
+  showStepEvents();
+  showPicture(step, image);
+  $("#chunk").hidden = !step.actions;
+  if (step.actions) showActions(step);
+}
+
+function particulars({ infer_ms, queue_ms, total_ms, stages_ms, sampling, model, release, file, damage }) {
+  const pairs = (values, text) => facts(...Object.entries(values ?? {}).map(([name, each]) => `${name} ${text(each)}`));
+  const queue = queue_ms !== null && `queue ${duration(queue_ms)}`;
+  return [
+    ["Timing", facts(!recorded && `${duration(total_ms)} in all`, queue, `model ${duration(infer_ms)}`)],
+    ["Stages", pairs(stages_ms, duration)],
+    ["Sampling", pairs(sampling, String)],
+    ["Recorded", facts(model, release && `release ${release}`, file)],
+    ["Damage", damage],
+  ].filter(([, text]) => text);
+}
+
+/** Those of the step on show, or if the session has no step, all of its own. */
+function showStepEvents() {
+  const own = wanted.events.filter(({ step }) => (shown.key ? step === shown.id : wanted.step === null));
+  redraw($("#step-events"), own.slice(0, 5), (events) => events.map(drawEventAlert));
+}
+
+function showPicture({ picture }, image) {
+  URL.revokeObjectURL($("#canvas")?.src);
+  $("#canvas")?.remove();
+  $("#seen").hidden = !picture;
+  if (!picture) return;
+  const { width, height, exact } = picture;
+  if (image) $("#frame").prepend(image);
+  setText($("#seen-title"), recorded ? "What the robot sent" : "What the model saw");
+  const caveat = image ? !exact && "kept as a JPEG" : "could not be loaded";
+  setText($("#canvas-size"), facts(`${width} × ${height} px`, caveat));
+  $("#frame").style.aspectRatio = `${width} / ${height}`;
+  redraw($("#views"), picture, ({ views }) => views.map((view) => drawView(view, picture)));
+}
+
+function drawView(view, { width, height }) {
+  const style = {
+    left: percent(view.left / width),
+    top: percent(view.top / height),
+    width: percent(view.width / width),
+    height: percent(view.height / height),
+  };
+  return html("div", { style }, html("span", {}, view.camera));
+}

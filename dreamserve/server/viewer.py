@@ -1,0 +1,59 @@
+"""The page alone, on recordings. It needs no model."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI
+from fastapi.responses import RedirectResponse, Response
+
+from dreamserve.config import Config
+from dreamserve.events import Events
+from dreamserve.recording.library import Library
+from dreamserve.server.access import Access
+from dreamserve.server.listener import address_of, open_port, start_listening
+from dreamserve.server.page.recorded import RecordedSource
+from dreamserve.server.page.routes import page_routes
+
+log = logging.getLogger(__name__)
+
+
+class Viewer(uvicorn.Server):
+    def __init__(self, library: Library, config: Config, listener: socket.socket) -> None:
+        app = FastAPI(openapi_url=None, redirect_slashes=False)
+        app.add_middleware(Access, config=config, events=Events())
+        app.include_router(page_routes(RecordedSource(library), locked=config.api_key is not None))
+
+        @app.get("/")
+        async def page() -> Response:
+            return RedirectResponse("/ui")
+
+        super().__init__(
+            uvicorn.Config(
+                app,
+                ws="none",
+                ssl_certfile=config.tls_cert,
+                ssl_keyfile=config.tls_key,
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                timeout_graceful_shutdown=3,
+            )
+        )
+        self.library, self._listener = library, listener
+        self.url = f"{'https' if config.tls_cert else 'http'}://{address_of(listener)}"
+        start_listening(listener)
+
+    def serve_until_stopped(self) -> None:
+        log.info("showing %s at %s/ui", self.library.path, self.url)
+        self.run([self._listener])
+
+
+@contextmanager
+def open_viewer(recordings: Path, config: Config) -> Iterator[Viewer]:
+    with closing(Library(recordings)) as library, open_port(config) as listener:
+        yield Viewer(library, config, listener)

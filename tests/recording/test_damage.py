@@ -1,0 +1,100 @@
+"""Recordings that a crash, a disk or a clock has been at."""
+
+import random
+import shutil
+
+import msgpack
+import pytest
+
+from dreamserve.commands.replay import replay
+from dreamserve.errors import StartupError
+from dreamserve.recording.cameras import read_clips
+from dreamserve.recording.entries import sealed
+from dreamserve.recording.format import open_recording
+from tests.support.episodes import DATA
+
+(FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
+FORMAT_2 = DATA / "format-2" / "droid.msgpack"  # two steps and a refusal
+
+
+def flipped(content, bit):
+    changed = bytearray(content)
+    changed[bit // 8] ^= 1 << bit % 8
+    return changed
+
+
+def items_of(file):
+    with file.open("rb") as stream:
+        return [{key: item[key] for key in item if key != "crc32"} for item in msgpack.Unpacker(stream)]
+
+
+def telling_bits(file, count):
+    """At random, from where the structure is: all but the middles of the requests, which are pixels."""
+    ends = [edge for entry in open_recording(file)[0].entries for edge in (entry.place.offset, entry.place.size)]
+    chance, spots = random.Random(1), [*range(ends[0])]
+    for offset, size in zip(ends[::2], ends[1::2], strict=True):
+        spots += [*range(offset, offset + 200), *range(offset + max(size - 1500, 0), offset + size)]
+    return [8 * spot + chance.randrange(8) for spot in chance.sample(spots, count)]
+
+
+def test_any_flipped_bit_is_noticed(tmp_path):
+    content, file = FORMAT_2.read_bytes(), tmp_path / "x.msgpack"
+    for bit in [*telling_bits(FORMAT_2, 400), *range(0, 8 * len(content), 9973)]:
+        file.write_bytes(flipped(content, bit))
+        said = []
+        try:
+            open_recording(file, lambda troubled: said.append(troubled.trouble))  # noqa: B023
+        except StartupError as error:
+            said.append(str(error))
+        assert len(said) == 1 and str(file) in said[0], bit
+
+
+def test_in_format_1_a_flipped_bit_gives_at_worst_a_message(tmp_path):
+    content, file, noticed = FORMAT_1.read_bytes(), tmp_path / "x.msgpack", []
+    for bit in telling_bits(FORMAT_1, 200):
+        file.write_bytes(flipped(content, bit))
+        try:
+            for entry in open_recording(file, noticed.append)[0].entries[:1]:
+                read_clips(entry, entry.content())
+        except StartupError as error:
+            noticed.append(error)
+    assert len(noticed) > 20
+
+
+def test_a_recording_cut_short_opens_up_to_its_last_whole_step(tmp_path):
+    content, cut, second = FORMAT_2.read_bytes(), tmp_path / "x.msgpack", open_recording(FORMAT_2)[0].entries[1].place
+    for length, entries in ((len(content) - 1, 2), (second.offset + 1, 1)):
+        cut.write_bytes(content[:length])
+        troubled = []
+        assert len(open_recording(tmp_path, troubled.append)[0].entries) == entries
+        assert [(file.cut_short, file.damage) for file in troubled] == [(True, None)]
+    cut.write_bytes(content[: second.offset - 1])
+    with pytest.raises(StartupError, match="holds no whole step"):
+        open_recording(tmp_path)
+
+
+def test_damaged_files_do_not_stop_the_folder(tmp_path, droid, capsys):
+    second = open_recording(FORMAT_2)[0].entries[1].place
+    (tmp_path / "a.msgpack").write_bytes(b"\xc1")
+    (tmp_path / "b.msgpack").write_bytes(flipped(FORMAT_2.read_bytes(), 8 * (second.offset + 2000)))
+    (tmp_path / "c.msgpack").touch()
+    (tmp_path / "d.msgpack").mkdir()
+    header, *entries = items_of(FORMAT_2)
+    refused = [header | {"episode": "e", "adapter": "unknown"}, *entries]
+    (tmp_path / "e.msgpack").write_bytes(b"".join(map(sealed, refused)))
+    shutil.copy(FORMAT_1, tmp_path / "f.msgpack")
+
+    assert replay(tmp_path, droid.url, None, 1e-4, None) == 1
+    printed, errors = capsys.readouterr()
+    assert [line.split("/")[-1][:9] for line in errors.splitlines()] == ["a.msgpack", "b.msgpack"]
+    assert all(line in printed for line in ("ok   b.msgpack", "FAIL e.msgpack", "ok   f.msgpack", "'adapter' is"))
+    assert "steps: 3;" in printed and "episodes that failed: 1; damaged files: 2" in printed
+
+
+def test_an_episodes_files_go_by_step_and_not_by_the_clock(tmp_path, droid, capsys):
+    header, first, second, _ = items_of(FORMAT_2)
+    forgotten = second | {"actions": first["actions"]}  # the journal was not saved, so the step was taken again
+    (tmp_path / "2.msgpack").write_bytes(b"".join(map(sealed, [header, first, forgotten])))
+    (tmp_path / "1.msgpack").write_bytes(b"".join(map(sealed, [header, second | {"time": first["time"] - 3600}])))
+    assert [file.name for file in open_recording(tmp_path)[0].files] == ["2.msgpack", "1.msgpack"]
+    assert replay(tmp_path, droid.url, None, 1e-4, None) == 0 and "steps: 2;" in capsys.readouterr().out
