@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from dreamserve_dreamzero.robot import resize as resizing
+from dreamserve_dreamzero.robot.canvas import Layout
 
 DROID = (171, 304), (176, 320)
 
@@ -42,3 +43,11 @@ def test_sums_that_round_otherwise_are_not_used(monkeypatch):
 
     monkeypatch.setattr(F, "embedding_bag", in_float64)
     assert_as_trained(*DROID, np.random.default_rng(1))
+
+
+@pytest.mark.parametrize("width", [320, 33])
+def test_the_wrist_view_has_each_pixel_twice(width):
+    views = list(np.random.default_rng(0).integers(0, 256, (3, 1, 20, 30, 3), np.uint8))
+    canvas = Layout(3, 1.0, 16, width, wide_wrist=True).paint(views)[0]
+    left, right, wrist = (resizing.resize(view[0], (16, width)) for view in views)
+    np.testing.assert_array_equal(canvas, np.block([[wrist.repeat(2, -1)], [left, right]]))

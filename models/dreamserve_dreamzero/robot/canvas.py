@@ -61,9 +61,11 @@ class Layout:
 
         def paint_frame(index: int) -> None:
             for frames, (left, top, width, height) in zip(views, self.boxes, strict=True):
-                view, repeats = self._resize(frames[index]), width // self.view_width
-                for column in range(repeats):
-                    canvas[index, :, top : top + height, left + column : left + width : repeats] = view
+                view, box = self._resize(frames[index]), canvas[index, :, top : top + height, left : left + width]
+                if width == self.view_width:
+                    box[:] = view
+                else:  # each pixel twice, as both bytes of a pair
+                    np.multiply(view, 0x0101, out=box.view(np.uint16), dtype=np.uint16)
 
         list(map(paint_frame, range(len(canvas))))
         return canvas
