@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -82,7 +83,10 @@ def _evaluate(arguments: argparse.Namespace, folder: Path) -> int:
         stopped = error
     if episodes := evaluation.finished():
         scores = evaluation.score(episodes)
-        print(format_table(scores.figures), flush=True)
+        try:
+            print(format_table(scores.figures), flush=True)
+        except BrokenPipeError:  # Ctrl-C has ended a `tee` too, and the files are still wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if arguments.json:
             _write(arguments.json, json.dumps(scores.figures, indent=2) + "\n")
         if arguments.html:

@@ -1,6 +1,7 @@
 """Reads every chosen episode once before any step runs, so that a fault in the data costs no time on a GPU."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ _FAINT = 20  # values this many times smaller than training's may be radians for
 
 @dataclass(frozen=True)
 class Checked:
-    digests: dict[int, str]  # by episode, of all that is played and scored
+    digests: dict[int, str]  # by episode, of all that is played and scored. Saved results hold them
     scale: np.ndarray  # (columns,): a width for each, by which errors in different units are ranked
     notes: list[str]
 
@@ -40,7 +41,8 @@ def check_episodes(
         try:
             shown = Demonstration(dataset, episode, match, robot)
             _check_times(shown.times, dataset.fps)
-            prompts = [_encode(prompt) for prompt in shown.prompts]
+            for prompt in shown.prompts:
+                _check_prompt(prompt)
             footage = {key: camera.check(shown.times) for key, camera in shown.cameras().items()}
         except StartupError as error:
             problems[episode.index] = f"  episode {episode.index}: {error}"
@@ -48,7 +50,7 @@ def check_episodes(
                 break
             continue
         numbers = shown.state | {"actions": shown.actions}
-        digest = hashlib.sha256(repr((prompts, list(footage.values()))).encode())
+        digest = hashlib.sha256(json.dumps([shown.prompts, list(footage.values())]).encode())
         for key, values in numbers.items():
             digest.update(values.tobytes())
             both = np.vstack([values, extents.get(key, values[:1])])
@@ -93,14 +95,13 @@ def _check_times(times: np.ndarray, fps: float) -> None:
         )
 
 
-def _encode(prompt: str) -> bytes:
+def _check_prompt(prompt: str) -> None:
     try:
         encoded = prompt.encode()
     except UnicodeEncodeError:
         raise StartupError(f"its task {prompt!a:.80} is not valid Unicode") from None
     if len(encoded) > PROMPT_BYTES:
         raise StartupError(f"its task has {len(encoded):,} bytes; expected at most {PROMPT_BYTES:,}")
-    return encoded
 
 
 def _refusal(dataset: Dataset, episodes: Sequence[Episode], problems: Mapping[int, str]) -> str:

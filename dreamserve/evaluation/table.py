@@ -1,6 +1,7 @@
 """The figures, for a terminal."""
 
 import textwrap
+from collections.abc import Iterable
 
 from dreamserve.evaluation.scores import RESEEDED, STILL
 from dreamserve.evaluation.wording import CAVEAT, Figures, counted, direction, distinctions, number
@@ -20,23 +21,29 @@ def format_table(figures: Figures) -> str:
     baselines = {"hold still": figures["baselines"][STILL], f"{first['name']} reseeded": figures["baselines"][RESEEDED]}
     for title, policy in (baselines | {server["name"]: server for server in servers}).items():
         if policy:
-            table[title] = [number(policy["mae"][column]) for column in columns]
+            table[title] = _aligned(policy["mae"].values())
     if len(servers) == 1:
-        for row in (0, len(first["mae_by_row"][columns[0]]) - 1):
-            table[f"row {row}"] = [number(first["mae_by_row"][column][row]) for column in columns]
+        by_row = list(zip(*first["mae_by_row"].values(), strict=True))
+        table |= {f"at row {row}": _aligned(by_row[row]) for row in (0, len(by_row) - 1)}
     for server in servers[1:]:
-        table[f"{server['name']} - {first['name']}"] = [number(server["difference"][c], "+") for c in columns]
+        table[f"{server['name']} - {first['name']}"] = _aligned(server["difference"].values(), "+")
         if server["interval"]:
-            spans = [" to ".join(number(end, "+") for end in server["interval"][column]) for column in columns]
-            marks = [" *" if direction(server, column) else "  " for column in columns]
-            table[f"{server['name']}'s 95% interval  "] = [span + mark for span, mark in zip(spans, marks, strict=True)]
+            lows, highs = (_aligned(ends, "+") for ends in zip(*server["interval"].values(), strict=True))
+            spans = zip(lows, highs, (direction(server, column) or "" for column in columns), strict=True)
+            table[f"{server['name']}'s 95% interval"] = ["{} to {}  {}".format(*span) for span in spans]
     cells = [[title, *values] for title, values in table.items()]
     widths = [max(map(len, column)) for column in cells]
     lines.append("")
-    for name, *values in zip(*cells, strict=True):
-        lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, values, widths[1:])]).rstrip())
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)]
 
     lines.append("")
     for paragraph in (*(server["verdict"] for server in servers[1:]), *figures["notes"], CAVEAT):
         lines += textwrap.wrap(paragraph, _WIDTH)
     return "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+
+
+def _aligned(values: Iterable[float | None], sign: str = "") -> list[str]:
+    """On the decimal point."""
+    parts = [number(value, sign).partition(".") for value in values]
+    before, after = (max(len(part[side]) for part in parts) for side in (0, 2))
+    return [whole.rjust(before) + (point + decimals).ljust(after + 1) for whole, point, decimals in parts]

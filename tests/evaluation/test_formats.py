@@ -64,6 +64,14 @@ def test_both_of_lerobots_formats_give_the_same_figures(droid):
     assert "is 72x128, and the model's camera 180x320" in old["notes"][0]
 
 
+def test_results_that_an_earlier_release_saved_still_open():
+    figures = evaluate(WRITTEN_BY_LEROBOT / "v2.1", WRITTEN_BY_LEROBOT / "saved")
+    assert figures["episodes"] == [1] and figures["baselines"]["another_seed"]
+    with np.load(WRITTEN_BY_LEROBOT / "saved" / "1" / "000001.npz") as saved:
+        errors = np.abs(saved["actions"] - [pose(1, row + 1) for row in range(26)])
+    np.testing.assert_allclose(list(figures["servers"][0]["mae"].values()), errors.mean(axis=0), atol=1e-6)
+
+
 @pytest.mark.parametrize("version", ["v2.0", "v3.0"])
 def test_h264_in_several_files_and_folders(droid, tmp_path, version):
     lengths = [73, 24, 1, 49, 25]

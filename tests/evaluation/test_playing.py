@@ -6,10 +6,12 @@ import signal
 import subprocess
 import threading
 
+import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
 from dreamserve.evaluation.servers import Server
+from dreamserve.recording.format import open_recording
 from dreamserve_client.background import in_background
 from tests.support.datasets import ECHO, evaluate, install_echo, steps_run
 from tests.support.namespace import in_namespace
@@ -89,10 +91,13 @@ def test_ctrl_c_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, demo
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job would ignore it
     with subprocess.Popen([*COMMAND, "eval", *words, "--json", file], **options) as process, pause:
+        process.stdout.close()  # as when the output goes through `tee`, which Ctrl-C ends as well
         process.send_signal(signal.SIGINT)
-        table, log = process.communicate(timeout=PATIENCE)
+        log = process.stderr.read()
+        process.wait(PATIENCE)
     assert process.returncode == 130 and "Traceback" not in log and "played episode 1 (2 of 3)" in log
-    assert "these are 2 of its 3 episodes" in table and not json.loads(file.read_text())["complete"]
+    kept = json.loads(file.read_text())
+    assert kept["episodes"] == [0, 1] and not kept["complete"] and "these are 2 of its 3 episodes" in kept["notes"][0]
     wait_for(lambda: server.status()["sessions"]["count"] == server.status()["queue"]["running"] == 0)
 
     before, figures = server.status()["steps"]["new"], evaluate(*words)
@@ -100,10 +105,13 @@ def test_ctrl_c_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, demo
     assert figures["servers"][0]["mae"] == evaluate(demos, server.url)["servers"][0]["mae"]
 
 
-def test_the_url_keeps_its_options_and_asks_for_no_recording(serve_echo, demos):
-    server = serve_echo()
+def test_the_url_keeps_its_options_and_nothing_is_recorded(serve_echo, demos, tmp_path):
+    server = serve_echo(record=tmp_path / "recordings")
     assert Server(f"{server.http_url}/?record=on&reply=array", None).socket_url.endswith("/?reply=array&record=off")
     assert evaluate(demos, f"{server.http_url}/?reply=map")["complete"]
+    server.robot().ask({"camera": np.zeros((48, 64, 3), np.uint8), "joints": [0, 0], "prompt": "a robot's own"})
+    server.stop()
+    assert len(open_recording(tmp_path / "recordings")) == 1
 
 
 def test_two_servers_play_at_once(serve_echo, demos):
