@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from dreamserve.engine.backend import Backend, BackendStats
@@ -93,17 +94,20 @@ class Worker(Backend):
 
     def _serve(self) -> None:
         runner = self._start_runner(lambda loaded: setattr(self, "runner", loaded))
-        self._timeout = runner.timings.timeout(self._step_timeout)
         self.ready.set_result(runner.model.identities)
         while not self._stopped:
             step, waiting = self._next_step()
-            self._deadline = time.monotonic() + self._timeout
+            self._start_clock(runner)
             if step:
                 self._run(runner, step, waiting)
             elif not self._stopped:
                 runner.probe()
             self._deadline = math.inf
             self._run_errands(runner)
+
+    def _start_clock(self, runner: Runner, rebuild_cost: float = 0) -> None:
+        self._timeout = runner.timings.timeout(self._step_timeout, rebuild_cost)
+        self._deadline = time.monotonic() + self._timeout
 
     def _next_step(self) -> tuple[ScheduledStep | None, list[str]]:
         scheduler = self._scheduler
@@ -125,8 +129,11 @@ class Worker(Backend):
                     raise Interrupted
 
         self._urgent_steps_come |= step.urgent
+        allow_rebuild = partial(self._start_clock, runner, step.need.rebuild_cost)
         try:
-            step.succeed(runner.run(step.journal, step.request, step.need, waiting, step.urgent, yield_point))
+            step.succeed(
+                runner.run(step.journal, step.request, step.need, waiting, step.urgent, yield_point, allow_rebuild)
+            )
         except Interrupted:
             self.interruptions += 1
             self._run_again(step)

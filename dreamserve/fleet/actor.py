@@ -1,10 +1,11 @@
 """What runs in each replica's process."""
 
+import copy
 import logging
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +14,7 @@ import ray
 from dreamserve.config import Config
 from dreamserve.errors import DeviceLost
 from dreamserve.families import open_model
+from dreamserve.fleet.journals import HeldJournals, JournalChange
 from dreamserve.hub import Commits
 from dreamserve.policy import Adapter, BlockNeed, Request
 from dreamserve.robot import Robot
@@ -20,6 +22,15 @@ from dreamserve.runner.blocks import PoolState
 from dreamserve.runner.runner import Runner, WarmupTimings
 from dreamserve.runner.start import check_fit, start_runner
 from dreamserve.step import Journal, StepResult
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a replica has in memory. It changes only in a call, and every call reports it."""
+
+    pool: PoolState
+    journals: Mapping[str, str] = field(default_factory=dict)  # the tag, by episode
+    journal_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class RunnerActor:
         self._config, self._commits = config, commits
         self._runner: Runner | None = None
         self._runtime: Mapping[str, Any] = {}  # as the fleet was told
+        self._journals = HeldJournals(config.max_sessions, config.max_journal_bytes)
         self._used = False
 
     def is_fresh(self) -> bool:
@@ -83,19 +95,29 @@ class RunnerActor:
             pool=runner.pool.state(),
         )
 
-    def release(self, episodes: Sequence[str]) -> PoolState:
+    def release(self, episodes: Sequence[str]) -> Holdings:
         """Also the heartbeat: it fails unless a step could run."""
         runner = self._loaded()
         runner.probe()
         for episode in episodes:
             runner.pool.release(episode)
-        return runner.pool.state()
+            self._journals.release(episode)
+        return self._holdings(runner)
 
     def run(
-        self, journal: Journal, request: Request, need: BlockNeed, waiting: Sequence[str], urgent: bool
-    ) -> tuple[StepResult, PoolState]:
+        self, journal: Journal | str, request: Request, need: BlockNeed, waiting: Sequence[str], urgent: bool
+    ) -> tuple[StepResult, JournalChange, Holdings]:
+        """`journal` is only its episode if it is held here. The result's journal has no arrays: the change has."""
         runner = self._loaded()
-        return runner.run(journal, request, need, waiting, urgent), runner.pool.state()
+        journal, request = copy.deepcopy((journal, request))  # out of Ray's object store, which they would pin
+        before = self._journals[journal] if isinstance(journal, str) else journal
+        result = runner.run(before, request, need, waiting, urgent)
+        self._journals.keep(after := result.journal)
+        change = JournalChange.between(before.arrays, request.inputs, after.arrays)
+        return replace(result, journal=replace(after, arrays={})), change, self._holdings(runner)
+
+    def _holdings(self, runner: Runner) -> Holdings:
+        return Holdings(runner.pool.state(), self._journals.tags(), self._journals.nbytes)
 
     def _loaded(self) -> Runner:
         if self._runner is None:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -14,11 +14,12 @@ from dreamserve.config import Config
 from dreamserve.engine.backend import Backend, BackendStats
 from dreamserve.engine.scheduler import ScheduledStep
 from dreamserve.errors import StartupError, StepError, one_line
-from dreamserve.fleet.actor import ReplicaReport
+from dreamserve.fleet.actor import Holdings, ReplicaReport
 from dreamserve.fleet.remote import Remote, ReplicaDown
 from dreamserve.fleet.routing import ReplicaLoad, Waiting, choose
 from dreamserve.policy import Policy
 from dreamserve.runner.blocks import PoolState
+from dreamserve.runner.runner import WarmupTimings
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class _Replica:
     stepping: bool = False  # a step has been sent to it
     unanswered_since: float = math.inf  # of its heartbeat
     pool: PoolState = _NO_POOL
+    journals: dict[str, str] = field(default_factory=dict)  # the tags of those that it holds and is to keep, by episode
+    journal_bytes: int = 0
     releases: list[str] = field(default_factory=list)
     failed_loads: int = 0
     restarts: int = 0
@@ -95,6 +98,7 @@ class Fleet(Backend):
                     "busy": replica.stepping,
                     "restarts": replica.restarts,
                     "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
+                    "journal_bytes": replica.journal_bytes,
                 }
                 for replica in self._replicas
             ]
@@ -105,8 +109,9 @@ class Fleet(Backend):
             return BackendStats(queued, running, block_bytes, pools, evictions, runtime, replicas)
 
     def _release_on(self, replica: _Replica, episode: str) -> None:
-        if replica.load and episode in replica.load.residents:
+        if replica.load and (episode in replica.load.residents or episode in replica.journals):
             replica.load.residents.discard(episode)
+            replica.journals.pop(episode, None)
             replica.releases.append(episode)
             self._changed.notify_all()
 
@@ -117,7 +122,7 @@ class Fleet(Backend):
                     replica.remote.wait_until_fresh()
                     self._admit(replica, replica.remote.result(replica.remote.send("load")))
                     while replica.load and replica.report and not self._stopped:
-                        self._serve_next(replica, replica.load, replica.report.timings.timeout(self._step_timeout))
+                        self._serve_next(replica, replica.load, replica.report.timings)
                 except ReplicaDown as down:
                     self._restart(replica, str(down))
                 except StartupError as error:
@@ -147,7 +152,7 @@ class Fleet(Backend):
             log.info("replica %d is ready on %s; %s", replica.index, report.node, "; ".join(report.plan))
             replica.state, replica.reason, replica.pool = "ready", None, report.pool
             replica.load = ReplicaLoad(
-                report.timings.step_seconds, report.timings.rebuild_seconds_per_block, time.monotonic()
+                report.timings.step_seconds, report.timings.rebuild_seconds_per_cost, time.monotonic()
             )
             # At the start all must agree, since nothing says which of two that differ is the right one.
             if not self.ready.done() and all(other.load for other in self._replicas):
@@ -164,7 +169,7 @@ class Fleet(Backend):
             replica.failed_loads += not was_ready
             replica.past_evictions += replica.pool.evictions
             replica.state, replica.reason, replica.load, replica.pool = "restarting", reason, None, _NO_POOL
-            replica.releases.clear()
+            replica.journals, replica.journal_bytes, replica.releases = {}, 0, []
             self._fail_if_hopeless(replica)
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._stopped, min(2**replica.failed_loads - 1, 60))
@@ -174,7 +179,7 @@ class Fleet(Backend):
         if all(hopeless) or (any(hopeless) and not self.ready.done()):
             self.fail(f"replica {replica.index} cannot serve: {replica.reason}")
 
-    def _serve_next(self, replica: _Replica, load: ReplicaLoad, timeout: float) -> None:
+    def _serve_next(self, replica: _Replica, load: ReplicaLoad, timings: WarmupTimings) -> None:
         step, releases = self._next_step(replica, load)
         remote = replica.remote
         try:
@@ -184,20 +189,13 @@ class Fleet(Backend):
             if step and not remote.answers_within(heartbeat, _HEARTBEAT_SECONDS):
                 self._requeue(step, "it is late", blamed=False)
                 step, load.busy_since = None, None
-            self._update(replica, load, remote.result(heartbeat, timeout))
+            self._update(replica, load, remote.result(heartbeat, timings.timeout(self._step_timeout)))
             replica.unanswered_since = math.inf
             if step:
-                with self._changed:
-                    waiting = self._scheduler.waiting_episodes()
-                replica.stepping = True
-                result, pool = remote.result(
-                    remote.send("run", step.journal, step.request, step.need, waiting, step.urgent), timeout
-                )
-                load.step_seconds += 0.2 * (result.infer_ms / 1000 - load.step_seconds)
-                self._update(replica, load, pool, finished=True)
-                step.succeed(result)
+                self._run_on(replica, load, timings, step)
         except StepError as error:
-            self._update(replica, load, replica.pool, finished=True)  # the next heartbeat corrects the pool
+            with self._changed:
+                load.busy_since, load.idle_since = None, time.monotonic()  # the next heartbeat corrects the rest
             if step:
                 step.fail(StepError(str(error)))
         except ReplicaDown as down:
@@ -206,6 +204,24 @@ class Fleet(Backend):
             raise
         finally:
             replica.stepping, replica.unanswered_since = False, math.inf
+
+    def _run_on(self, replica: _Replica, load: ReplicaLoad, timings: WarmupTimings, step: ScheduledStep) -> None:
+        """Straight after a heartbeat, so it is known what the replica holds."""
+        journal, remote = step.journal, replica.remote
+        with self._changed:
+            waiting = self._scheduler.waiting_episodes()
+            has_journal = replica.journals.get(journal.episode) == journal.tag
+            has_blocks = has_journal and len(replica.pool.held.get(journal.episode, ())) >= step.need.reused
+            load.rebuilding = 0 if has_blocks else _rebuild_cost(step)
+        replica.stepping = True
+        call = remote.send(
+            "run", journal.episode if has_journal else journal, step.request, step.need, waiting, step.urgent
+        )
+        result, change, holdings = remote.result(call, timings.timeout(self._step_timeout, load.rebuilding))
+        load.step_seconds += 0.2 * (result.infer_ms / 1000 - result.stages.get("rebuild", 0) - load.step_seconds)
+        self._update(replica, load, holdings, finished=True)
+        arrays = change.applied_to(journal.arrays, step.request.inputs)
+        step.succeed(replace(result, journal=replace(result.journal, arrays=arrays)))
 
     def _next_step(self, replica: _Replica, load: ReplicaLoad) -> tuple[ScheduledStep | None, list[str]]:
         """Returns without a step when there are blocks to release, or it is time for a heartbeat."""
@@ -222,21 +238,23 @@ class Fleet(Backend):
         # No step is left for a replica that is late with its heartbeat, long before it counts as hung.
         late = time.monotonic() - _HEARTBEAT_SECONDS
         loads = [other.load for other in self._replicas if other.load and other.unanswered_since > late]
-        queue = (Waiting(step.journal.episode, step.need.reused) for step in self._scheduler.waiting)
+        queue = (Waiting(step.journal.episode, _rebuild_cost(step)) for step in self._scheduler.waiting)
         place = choose(load, loads, queue, time.monotonic())
         if place is None or not self._scheduler.start(step := self._scheduler.waiting[place]):
             return None
-        load.busy_since = time.monotonic()
+        load.busy_since, load.rebuilding = time.monotonic(), 0
         for other in self._replicas:
             if other is not replica:
                 self._release_on(other, step.journal.episode)
         self._changed.notify_all()
         return step
 
-    def _update(self, replica: _Replica, load: ReplicaLoad, pool: PoolState, finished: bool = False) -> None:
+    def _update(self, replica: _Replica, load: ReplicaLoad, holdings: Holdings, finished: bool = False) -> None:
         with self._changed:
-            replica.pool = pool
-            load.residents = pool.held.keys() - replica.releases
+            replica.pool, replica.journal_bytes = holdings.pool, holdings.journal_bytes
+            released = set(replica.releases)
+            replica.journals = {episode: tag for episode, tag in holdings.journals.items() if episode not in released}
+            load.residents = holdings.pool.held.keys() - released
             if finished:
                 load.busy_since, load.idle_since = None, time.monotonic()
 
@@ -249,3 +267,7 @@ class Fleet(Backend):
                 )
             else:
                 self._run_again(step)
+
+
+def _rebuild_cost(step: ScheduledStep) -> float:
+    return step.need.rebuild_cost if step.need.reused else 0

@@ -9,26 +9,30 @@ from typing import NamedTuple
 class ReplicaLoad:
     """A replica that can serve."""
 
-    step_seconds: float
-    rebuild_seconds_per_block: float
+    step_seconds: float  # without a rebuild
+    rebuild_seconds_per_cost: float
     idle_since: float
     busy_since: float | None = None
     residents: set[str] = field(default_factory=set)  # the episodes whose blocks it holds
+    rebuilding: float = 0  # the cost of the rebuild in the step that it runs
+
+    def seconds_left(self, now: float) -> float:
+        """Of the step that it runs. Negative if that is overdue."""
+        if self.busy_since is None:
+            return 0
+        return self.busy_since + self.step_seconds + self.rebuilding * self.rebuild_seconds_per_cost - now
 
 
 class Waiting(NamedTuple):
     episode: str
-    reused_blocks: int
+    rebuild_cost: float  # 0 if it needs no blocks of earlier steps
 
 
 def choose(replica: ReplicaLoad, replicas: Sequence[ReplicaLoad], queue: Iterable[Waiting], now: float) -> int | None:
     """The place in the queue of the oldest step that `replica` should run, if any."""
-    free_in = {
-        other: 0 if other.busy_since is None else max(other.step_seconds - (now - other.busy_since), 0)
-        for other in replicas
-    }
-    for place, (episode, reused_blocks) in enumerate(queue):
-        home = next((other for other in replicas if reused_blocks and episode in other.residents), None)
+    free_in = {other: max(other.seconds_left(now), 0) for other in replicas}
+    for place, (episode, rebuild_cost) in enumerate(queue):
+        home = next((other for other in replicas if rebuild_cost and episode in other.residents), None)
         if home is replica:
             return place
         if home is None:
@@ -38,8 +42,8 @@ def choose(replica: ReplicaLoad, replicas: Sequence[ReplicaLoad], queue: Iterabl
                 return place
             continue
         # A step that is overdue may be hung: expect it to take as long again.
-        overdue = 0 if home.busy_since is None else max(now - home.busy_since - home.step_seconds, 0)
-        rebuild = reused_blocks * replica.rebuild_seconds_per_block
+        overdue = max(-home.seconds_left(now), 0)
+        rebuild = rebuild_cost * replica.rebuild_seconds_per_cost
         # A replica that has just answered is about to get that robot's next request. Taking another's step then would
         # push the robot away in turn, and each would rebuild the other's blocks for ever. So it first waits a while.
         settled = now - replica.idle_since >= replica.step_seconds / 2

@@ -22,18 +22,25 @@ from dreamserve.step import Journal, StepResult
 
 log = logging.getLogger(__name__)
 
+_MARGIN = 20  # how many times longer than in warm-up something may take
+
 
 @dataclass(frozen=True)
 class WarmupTimings:
     step_seconds: float = 0  # a window's longest call, with its rebuild
-    rebuild_seconds_per_block: float = 0
+    rebuild_seconds_per_cost: float = 0  # for each unit of BlockNeed.rebuild_cost
     load_seconds: float = 0
     warm_up_seconds: float = 0
     offloaded: bool = False  # part of the model runs on the host, which can take minutes over a new input
+    rebuild_cost: float = 0  # of the rebuild in `step_seconds`
 
-    def timeout(self, chosen: float | None) -> float:
-        """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video."""
-        return chosen or max(600 if self.offloaded else 60, 20 * self.step_seconds)
+    def timeout(self, chosen: float | None, rebuild_cost: float = 0) -> float:
+        """How long until a step counts as hung. A request may ask for twice the steps, a new prompt and a video.
+
+        That covers a window's rebuild. A longer one, which grows with its episode, gets time of its own.
+        """
+        longer_rebuild = max(rebuild_cost - self.rebuild_cost, 0) * self.rebuild_seconds_per_cost
+        return (chosen or max(600 if self.offloaded else 60, _MARGIN * self.step_seconds)) + _MARGIN * longer_rebuild
 
 
 class Interrupted(BaseException):
@@ -80,12 +87,15 @@ class Runner:
         waiting: Sequence[str] = (),
         urgent: bool = False,
         yield_point: Callable[[], None] = lambda: None,
+        before_rebuild: Callable[[], None] = lambda: None,
     ) -> StepResult:
         """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
         if journal.identity != self.model.identities[request.adapter]:
             raise StepError("the session's journal was written by other weights")
         blocks, filled = self.pool.lease(journal.episode, journal.tag, need, waiting, urgent)
         try:
+            if not filled:
+                before_rebuild()
             scratch_blocks = 0
             if self.plan.footprint.contiguous:
                 scratch_blocks = self._move_to_front(journal.episode, need.reused if filled else 0)

@@ -87,7 +87,8 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
                 "on this device is not deterministic; try --compile false"
             )
     per_cost = rebuilt.stages.get("rebuild", 0) / (step.need.rebuild_cost or 1)
-    return WarmupTimings(rebuilt.infer_ms / 1000, per_cost, offloaded=placement.offload)
+    longest = max(step.need.rebuild_cost for step in steps)
+    return WarmupTimings(rebuilt.infer_ms / 1000, per_cost, offloaded=placement.offload, rebuild_cost=longest)
 
 
 def check_peak_memory(plan: Plan, reserved_bytes: int) -> None:

@@ -31,6 +31,15 @@ def test_it_moves_only_if_the_wait_costs_more_than_a_rebuild(busy_for, blocks, m
     assert (choose(free, [replica_with("a", busy_for), free], queue("a", blocks), NOW) == 0) == moves
 
 
+def test_a_long_history_waits_for_its_replica_and_nothing_waits_for_a_long_rebuild():
+    free, home = replica_with(), replica_with("a", busy_for=0.1)
+    assert [choose(free, [home, free], [Waiting("a", cost)], NOW) for cost in (10, 1000)] == [0, None]
+    home.busy_since, home.rebuilding = NOW - 0.9, 1000
+    assert choose(free, [home, free], [Waiting("a", 500)], NOW) == 0
+    home.busy_since = NOW - 25  # with a second to go, it is not overdue
+    assert choose(free, [home, free], [Waiting("a", 500)], NOW) is None
+
+
 def test_the_steps_ahead_of_it_count_towards_its_wait():
     free = replica_with()
     assert choose(free, [replica_with("ab", busy_for=0.9), free], queue("ab"), NOW) == 1

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -110,6 +111,25 @@ def test_the_step_timeout_is_the_flags_or_else_follows_the_warm_up(serve, chunks
     Gate(server).hold(robot := server.robot(), chunks.requests[0] | {"sampling_params": {"steps": [0]}})
     assert "not answered for 1 s" in robot.error(1011)
     assert [WarmupTimings(seconds).timeout(None) for seconds in (0.1, 10)] == [60, 200]
+
+
+def test_a_rebuild_longer_than_the_warm_ups_gets_time_of_its_own_and_no_other_step_does(serve, chunks):
+    server = serve(warm_up=True)
+    backend, gate, robot = server.engine.backend, Gate(server), server.robot()
+    measured = backend.runner.timings
+    assert measured.rebuild_seconds_per_cost > 0 and measured.timeout(5, rebuild_cost=10) == 5  # DreamZero's longest
+    backend.runner.timings = WarmupTimings(1, rebuild_seconds_per_cost=10, rebuild_cost=1)
+    assert [backend.runner.timings.timeout(chosen, 3) for chosen in (None, 1)] == [460, 401]
+    chunks.play(robot, [0], session_id="arm")
+    server.hang_up(robot)
+
+    backend._step_timeout = 0.3
+    gate.hold(robot := server.robot(), chunks.requests[1] | {"session_id": "arm"})
+    time.sleep(0.7)
+    gate.open()
+    assert chunks.check(1, robot.receive())["session"]["history"] == "rebuilt"
+    gate.hold(robot, chunks.requests[2] | {"session_id": "arm"})
+    assert "a step hung: the device has not answered for 0 s" in robot.error(1011)
 
 
 def test_a_device_lost_between_steps_is_noticed(serve, lingering, monkeypatch):
