@@ -96,6 +96,11 @@ def test_where_the_api_key_comes_from(load, monkeypatch, tmp_path):
         load("")
 
 
+def test_the_journals_budget_leaves_room_for_ten_megabytes_a_session_unless_it_is_set():
+    configs = Config(), Config(max_sessions=5000), Config(max_sessions=5000, journal_budget="1GB")
+    assert [config.max_journal_bytes for config in configs] == [10**10, 5 * 10**10, 10**9]
+
+
 def test_values_from_python_are_checked_as_flags_are():
     config = Config(model=Path("a/b"), device="cpu", steps=[0, 1], compile=False, state_budget=10, dtype=None)
     assert (config.model, config.device, config.steps, config.dtype) == ("a/b", ("cpu",), "0,1", "auto")
