@@ -78,9 +78,9 @@ def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy
         assert set(call.uploads) <= {"upload", "text"} and set(call.waits) == {"video", "download"}
     peak, planned = max(max(call.peak_bytes.values()) for call in calls), policy.footprint(placement).working_bytes
     assert planned / 2 < peak < planned
-    # Six linear layers in each of 40 blocks, in each of 8 passes.
+    # Six linear layers in each of 40 blocks, in 9 passes: for the video, the last step runs the branches apart.
     formats = {"bfloat16": {}, "fp8": {"float8_e4m3fn": 6}, "nvfp4": {"float8_e4m3fn": 1, "float4_e2m1fn_x2": 5}}
-    products = {("denoise", name): count * 40 * 8 for name, count in formats[placement.precision].items()}
+    products = {("denoise", name): count * 40 * 9 for name, count in formats[placement.precision].items()}
     for call in calls:
         assert {key: count for key, count in call.scaled_products.items() if key[0] == "denoise"} == products
 

@@ -47,6 +47,7 @@ class Fp8Linear(QuantizedLinear):
         return partial(self._multiply, *quantize(x))
 
     def _multiply(self, values: Tensor, token_scale: Tensor) -> Tensor:
-        by_row = self.kernel == "row-wise"
-        scaling = (token_scale, self.scale.view(1, -1), self.bias) if by_row else (self.one, self.one, None)
-        return torch._scaled_mm(values, self.weight.T, *scaling, out_dtype=self.bias.dtype, use_fast_accum=True)
+        product = partial(torch._scaled_mm, values, self.weight.T, out_dtype=self.bias.dtype, use_fast_accum=True)
+        if self.kernel == "row-wise":
+            return product(token_scale, self.scale.view(1, -1), self.bias)
+        return product(self.one, self.one)
