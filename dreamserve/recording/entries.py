@@ -102,7 +102,9 @@ def pose_of(robot: Robot, state: Mapping[str, np.ndarray]) -> list[float | None]
     """For each action column, what the robot reports of the same quantity."""
     pose: list[float | None] = []
     for field in robot.actions:
-        pose += state[field.state_key].tolist() if field.state_key in state else [None] * field.width
+        pose += (
+            state[field.state_key].tolist() if field.state_key and field.state_key in state else [None] * field.width
+        )
     return pose
 
 

@@ -72,9 +72,11 @@ class Library:
         file, seen = self._files.get(path, (None, (0, 0)))
         if file and seen == (status.st_size, status.st_mtime_ns):
             return False
-        if file is None or file.damage or status.st_size <= seen[0]:
+        if file and status.st_size > seen[0]:
+            file.read_on()
+        if file is None or file.damage or status.st_size <= seen[0]:  # which may be another file under the same name
             file = RecordingFile(path)
-        file.read_on()
+            file.read_on()
         self._files[path] = file, (status.st_size, status.st_mtime_ns)
         return True
 

@@ -1,5 +1,6 @@
 """The live page, in headless Chromium, against real servers."""
 
+import errno
 import os
 import re
 import shlex
@@ -533,8 +534,10 @@ def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
 
 @pytest.mark.slow
 def test_the_banners_of_a_failed_step_the_state_folder_and_the_recorder(serve, tab, tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
+    def full(folder, name, mode, real=Folder.open):
+        if mode != "rb":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(folder, name, mode)
 
     server = serve(steps="0", state_dir=tmp_path / "state", record=tmp_path / "record")
     monkeypatch.setattr(Folder, "open", full)

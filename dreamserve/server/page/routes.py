@@ -1,11 +1,12 @@
 """The page's files and data routes. They are the page's own, and not part of the public surface."""
 
 import asyncio
+import json
 from pathlib import Path
 from typing import Any, Protocol
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.responses import FileResponse, Response
 
 from dreamserve.server.page.steps import Still, encode_png
 
@@ -52,7 +53,9 @@ def page_routes(source: Source, locked: bool) -> APIRouter:
 
     @router.get("/data/overview")
     async def overview(selected: str = "", step: int | None = None, listed: str = "") -> Response:
-        return JSONResponse(await source.overview(selected, step, listed))
+        content = await source.overview(selected, step, listed)
+        # Escaped, unlike a JSONResponse, since a file's name need not be UTF-8.
+        return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
 
     @router.get("/data/sessions/{key}/canvas")
     async def canvas(key: str, step: int | None = None) -> Response:

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,9 @@ class Still:
             return len(self.pixels)
         return max(self.pixels.nbytes, getattr(self.pixels.base, "nbytes", 0))
 
+    def as_jpeg(self) -> "Still":
+        return self if isinstance(self.pixels, bytes) else replace(self, pixels=_encode(self.pixels, "JPEG"))
+
     def describe(self) -> dict[str, Any]:
         views, exact = [vars(view) for view in self.views], not isinstance(self.pixels, bytes)
         return {"width": self.width, "height": self.height, "views": views, "exact": exact}
@@ -43,10 +46,6 @@ class Still:
 
 def encode_png(pixels: np.ndarray) -> bytes:
     return _encode(pixels, "PNG", compress_level=1)
-
-
-def encode_jpeg(pixels: np.ndarray) -> bytes:
-    return _encode(pixels, "JPEG", quality=85)
 
 
 def _encode(pixels: np.ndarray, kind: str, **options: Any) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from dreamserve.events import Events
 from dreamserve.policy import Adapter
 from dreamserve.recording.entries import pose_of
 from dreamserve.robot import Robot
-from dreamserve.server.page.steps import Still, encode_jpeg, lateness
+from dreamserve.server.page.steps import Still, lateness
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.table import key_of
 from dreamserve.step import StepRequest, StepResult
@@ -167,8 +167,11 @@ class Timeline:
 
     async def _compress(self) -> None:
         while self._exact_bytes > EXACT_BYTES:
-            step = next(iter(self._exact))
-            self._exact_bytes -= self._exact.pop(step)
-            assert step.picture and isinstance(step.picture.pixels, np.ndarray)
-            jpeg = await asyncio.to_thread(encode_jpeg, step.picture.pixels)
-            self.amend(step, picture=replace(step.picture, pixels=jpeg))
+            batch, goal = {}, self._exact_bytes - EXACT_BYTES // 4  # several, since waking a thread costs too
+            while self._exact_bytes > goal:
+                step = next(iter(self._exact))
+                self._exact_bytes -= self._exact.pop(step)
+                batch[step] = step.picture
+            jpegs = await asyncio.to_thread(lambda stills: [still.as_jpeg() for still in stills], batch.values())
+            for step, jpeg in zip(batch, jpegs, strict=True):
+                self.amend(step, picture=jpeg)

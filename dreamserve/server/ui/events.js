@@ -1,7 +1,7 @@
 // What went wrong, newest first. An event of a session that is still listed leads to its step.
 
 import { $, html, redraw, setText } from "/ui/dom.js";
-import { count, facts, moment, plural } from "/ui/format.js";
+import { count, facts, moment } from "/ui/format.js";
 import { goTo } from "/ui/selection.js";
 
 export const EVENT_KINDS = {
@@ -33,7 +33,7 @@ export function showEvents(events, sessions) {
 
 function showRows() {
   const chosen = rows.filter(({ kind }) => !kinds.value || kind === kinds.value);
-  setText($("#event-count"), chosen.length ? plural(chosen.length, "event") : "none");
+  setText($("#event-count"), chosen.length ? count(chosen.length) : "none");
   redraw($("#events"), chosen, (events) => events.map(drawRow));
 }
 
@@ -53,5 +53,6 @@ function drawRow({ kind, at, session_id, address, message, count: repeats, key, 
 
 export function drawEventAlert({ kind, at, message }) {
   const [name, tone] = EVENT_KINDS[kind];
-  return html("p", { class: "alert", "data-tone": tone }, html("b", {}, facts(name, moment(at))), " ", message);
+  const title = kind === "refused" || kind === "failed" ? `Next request ${kind}` : name;
+  return html("p", { class: "alert", "data-tone": tone }, html("b", {}, facts(title, moment(at))), " ", message);
 }

@@ -1,6 +1,10 @@
 // What the reader has chosen. It lives in the address, so it survives a reload and can be sent to someone.
 
+const PAUSE_MS = 300;
+
 const listeners = [];
+
+let pending;
 
 /** `step` is a step's id, or null for the newest. `follow` goes on to a robot's next episode. */
 export const selection = read();
@@ -18,12 +22,19 @@ function read() {
 
 export const onSelection = (listener) => listeners.push(listener);
 
-export function select(changes) {
+/** While a reader drags or types, the address waits for a pause: browsers limit how often it may change. */
+export function select(changes, ongoing = false) {
   Object.assign(selection, changes);
+  for (const listener of listeners) listener();
+  clearTimeout(pending);
+  if (ongoing) pending = setTimeout(remember, PAUSE_MS);
+  else remember();
+}
+
+function remember() {
   const { key, step, find, follow } = selection;
   const chosen = Object.entries({ session: key, step, find: find || null, follow: follow ? "on" : null });
-  location.replace(`#${new URLSearchParams(chosen.filter(([, value]) => value !== null))}`);
-  for (const listener of listeners) listener();
+  history.replaceState(null, "", `#${new URLSearchParams(chosen.filter(([, value]) => value !== null))}`);
 }
 
 /** From another panel, which may be a screen away. */
@@ -32,6 +43,4 @@ export function goTo(key, step = null) {
   document.querySelector("#detail").scrollIntoView({ block: "nearest" });
 }
 
-addEventListener("hashchange", () => {
-  if (JSON.stringify(read()) !== JSON.stringify(selection)) select(read());
-});
+addEventListener("hashchange", () => select(read()));

@@ -24,7 +24,7 @@ export const liveFirst = (a, b) =>
   isLive(b) - isLive(a) || (isLive(a) ? 0 : b.first_at - a.first_at) || collator.compare(a.id, b.id);
 
 setText($("#sessions-title"), recorded ? "Episodes" : "Sessions");
-$("#find").addEventListener("input", ({ target }) => select({ find: target.value }));
+$("#find").addEventListener("input", ({ target }) => select({ find: target.value }, true));
 list.addEventListener("click", ({ target }) => target.closest("li") && pick(target.closest("li")));
 list.addEventListener("keydown", (event) => {
   const current = list.querySelector("[aria-selected=true]");

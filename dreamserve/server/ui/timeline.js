@@ -13,7 +13,7 @@ let kept; // the ids of the first and the last step
 const within = (id) => Math.min(Math.max(id, kept.first), kept.last);
 const current = () => within(selection.step ?? kept.last);
 
-slider.addEventListener("input", () => select({ step: kept.first + slider.valueAsNumber }));
+slider.addEventListener("input", () => select({ step: kept.first + slider.valueAsNumber }, true));
 $("#earlier").addEventListener("click", () => select({ step: within(current() - 1) }));
 $("#later").addEventListener("click", () => select({ step: within(current() + 1) }));
 $("#newest").addEventListener("click", () => select({ step: null }));

@@ -1,0 +1,168 @@
+"""The bounds on what the page keeps, and the events behind it. No browser."""
+
+import asyncio
+import gc
+import json
+import logging
+import weakref
+
+import numpy as np
+import pytest
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from dreamserve import events
+from dreamserve.events import Events
+from dreamserve.policy import Picture, Request
+from dreamserve.robot import ActionField, Robot
+from dreamserve.server import lifecycle
+from dreamserve.server.page import timeline
+from dreamserve.server.page.timeline import Timeline
+from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.table import key_of
+from dreamserve.step import Journal, StepRequest, StepResult
+from tests.support.episodes import JOINTS
+from tests.support.servers import wait_for
+
+ARM = Robot("arm", (), (), (ActionField("joint", 2),), horizon=4, fps=10)
+BROWSER = {"User-Agent": "Mozilla/5.0", "Accept": "text/html,*/*;q=0.8"}
+
+
+def keep(kept, session_id, pixels=None, owner=None, env_id=None, total_ms=1.0):
+    picture = None if pixels is None else Picture(pixels, ())
+    request = StepRequest(session_id, env_id, False, "normal", Request({}, {}), False, b"", picture=picture)
+    result = StepResult(Journal("model", step=1), np.zeros((4, 2), np.float32), 1, "new", 1.0, session_id=session_id)
+    return kept.keep(owner or SessionOwner(), request, result, ARM, total_ms)
+
+
+def listed(server):
+    return [event for event in server.json("/ui/data/overview")["events"] if event["kind"] != "late"]
+
+
+def test_the_bytes_are_bounded_even_while_compression_lags(monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(timeline, "EXACT_BYTES", 100_000)
+    kept, pictures = Timeline(Events()), []
+
+    async def run():
+        for number in range(200):
+            clip = np.zeros((4, 64, 64, 3), np.uint8)  # of which a family may hand over a view
+            pictures.append(weakref.ref(clip))
+            keep(kept, f"arm-{number % 7}", clip[-1])
+            assert sum(clip().nbytes for clip in pictures if clip() is not None) <= kept.nbytes <= 1_000_000
+        lagging = len(kept.steps)
+        await kept._compressing
+        for _ in range(100):
+            keep(kept, "arm-0", np.zeros((128, 128, 3), np.uint8))
+            await kept._compressing
+        return lagging
+
+    gc.disable()  # so nothing may wait for it
+    try:
+        assert asyncio.run(run()) < 20 and len(kept.steps) > 100
+    finally:
+        gc.enable()
+    assert kept.nbytes == sum(step.nbytes for step in kept.steps)
+    assert [step.picture.describe()["exact"] for step in kept.steps][-3:] == [False, True, True]
+
+
+def test_the_counts_are_bounded_and_an_idle_session_keeps_its_last_step():
+    kept = Timeline(Events())
+    idle = [keep(kept, "idle") for _ in range(3)]
+    busy = [keep(kept, "busy").id for _ in range(timeline.MAX_STEPS + 10)]
+    assert len(kept.steps) == timeline.MAX_STEPS and list(kept.tracks[key_of("idle")].steps) == idle[-1:]
+    track = kept.tracks[key_of("busy")]
+    assert (track.find(busy[10]), track.find(busy[11]), track.find(busy[-1] + 1)) == (None, track.steps[0], None)
+
+    for number in range(timeline.MAX_ENDED_SESSIONS + 5):
+        keep(kept, str(number))
+        kept.note_end(key_of(str(number)), "its robot reset it")
+    assert len(kept.tracks) == timeline.MAX_ENDED_SESSIONS + 2 and key_of("4") not in kept.tracks
+    for number in range(timeline.MAX_STEPS + 5):  # none of which has ended
+        keep(kept, f"live {number}")
+    assert len(kept.tracks) <= len(kept.steps) == timeline.MAX_STEPS
+
+
+def test_only_a_new_id_of_the_same_environment_ends_an_episode_and_a_step_takes_that_back():
+    kept, owner = Timeline(Events()), SessionOwner()
+    a = keep(kept, "a", owner=owner, env_id="0").track
+    b = keep(kept, "b", owner=owner, env_id="1").track
+    keep(kept, "stranger", env_id="0")
+    assert (a.successor, b.successor) == (None, None)
+    keep(kept, "c", owner=owner, env_id="0")
+    assert (a.successor, b.successor) == ((key_of("c"), "c"), None)
+    keep(kept, "a", owner=owner, env_id="0")
+    assert not any(track.successor for track in kept.tracks.values())
+
+
+def test_a_chunk_that_came_too_late_is_an_event():
+    kept = Timeline(seen := Events())
+    assert [keep(kept, "arm", total_ms=ms).facts["late"] for ms in (400, 450)] == [False, True]
+    (event,) = seen.newest_first()
+    assert (event.kind, event.session_id, event.message) == (
+        "late",
+        "arm",
+        "step 1 took 0.45 s, and a chunk lasts 0.40 s",
+    )
+
+
+def test_a_flood_fills_neither_the_log_nor_the_list(caplog):
+    seen = Events()
+    seen.add("failed", "the first\nof all", "arm")
+    for number in range(1000):
+        seen.add("refused", f"{number} " + "x" * 5000, address="10.0.0.7")
+        seen.add("key", "wrong", address="10.0.0.8")
+    seen.add("lost", "evicted", "arm\n")
+    kept = seen.newest_first()
+    assert len(kept) == events.KEPT_OF_A_KIND + 3 and max(len(event.message) for event in kept) == 1000
+    assert [(event.kind, event.count) for event in (*kept[:2], kept[-1])] == [("lost", 1), ("key", 1000), ("failed", 1)]
+    assert len(caplog.records) == 2 * events.LINES_A_MINUTE + 2
+    assert not any("\n" in record.getMessage() for record in caplog.records)
+
+    caplog.clear()
+    seen._minute_began -= 60
+    seen.tick()
+    seen.add("key", "wrong", address="10.0.0.8")
+    assert caplog.messages == [
+        "970 more lines of the kind 'refused' were left out",
+        "970 more lines of the kind 'key' were left out",
+        "refused a connection from 10.0.0.8: wrong",
+    ]
+
+
+def test_refusals_keys_and_ends_name_the_robot_in_the_list_and_the_log(serve, chunks, caplog, monkeypatch):
+    monkeypatch.setattr(lifecycle, "TRANSPORT_BYTES", 1 << 20)
+    server = serve(api_key="open-sesame", steps="0")
+    caplog.set_level(logging.INFO)
+    robot = server.robot()
+    for name in ("first", "second"):
+        robot.ask(chunks.requests[0] | {"session_id": name})
+    robot.reset(session_id="first")
+    unreadable = robot.refused(b"\xc1")
+    short = server.robot().refused(chunks.requests[0] | {"session_id": "third", JOINTS: np.zeros(6)})
+    for path, key in (("", "Api-Key guess"), ("/?record=no", "Api-Key open-sesame")):
+        with pytest.raises(InvalidStatus):
+            server.robot(path, additional_headers={"Authorization": key})
+    with pytest.raises(ConnectionClosed):
+        server.robot().ask(bytes(2 << 20))
+
+    wait_for(lambda: len(listed(server)) == 5)
+    large, url, key, *refusals = listed(server)
+    assert [(each["session_id"], each["message"]) for each in refusals] == [("third", short), ("second", unreadable)]
+    assert [each["kind"] for each in (large, url, key)] == ["refused", "denied", "key"]
+    assert "exceeds limit" in large["message"] and url["message"] == "?record is 'no'; expected on or off"
+    assert {each["address"] for each in listed(server)} == {"127.0.0.1"}
+    for line in (
+        "session 'first' is left at step 1: its robot has begun 'second'",
+        "session 'first' has ended at step 1: its robot reset it",
+        "session 'second' is left at step 1: its socket has closed",
+        f"refused a request from 127.0.0.1, session 'third': {short}",
+        "refused a connection from 127.0.0.1: the API key is missing or wrong",
+    ):
+        assert line in caplog.text
+    assert "guess" not in caplog.text + json.dumps(listed(server))
+
+    # The plain address: the page for a browser, and for a program what it always got.
+    assert b"<title>dreamserve" in server.http("/", headers=BROWSER)[1]
+    assert [server.http("/")[0], server.http("/", headers={})[0]] == [426, 401]
+    assert server.http("/", headers={"Accept": "text/html", "Authorization": "Bearer open-sesame"})[0] == 426
+    assert server.http("/v1/status", headers=BROWSER)[0] == 401

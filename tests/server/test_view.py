@@ -1,0 +1,169 @@
+"""`dreamserve view`: the page on recordings."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
+
+import msgpack
+import numpy as np
+import pytest
+from openpi_client import msgpack_numpy as openpi
+from playwright.sync_api import expect
+
+from dreamserve.config import Config
+from dreamserve.errors import StartupError
+from dreamserve.recording import library
+from dreamserve.recording.entries import sealed
+from dreamserve.recording.format import open_recording
+from dreamserve.server.viewer import open_viewer
+from tests.support.browser import HTML_ID, HTML_PROMPT, browser, tab  # noqa: F401
+from tests.support.episodes import DATA, LEFT, RIGHT, WRIST
+from tests.support.robots import PATIENCE
+from tests.support.servers import Running, wait_for
+
+# ruff: noqa: F811
+
+(FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
+DROID, LINGBOT = DATA / "format-2" / "droid.msgpack", DATA / "format-2" / "lingbot.msgpack"
+BROWSERS_ZONE = timezone(timedelta(hours=5.5))
+
+
+@contextmanager
+def viewing(path, **settings):
+    with open_viewer(path, Config(port=0, **settings)) as viewer:
+        thread = threading.Thread(target=viewer.serve_until_stopped)
+        thread.start()
+        try:
+            running = Running(viewer.url, settings.get("api_key"))
+            running.library = viewer.library
+            yield running
+        finally:
+            viewer.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "RESCAN_SECONDS", 0.05)
+    return tmp_path
+
+
+def variant(session_id, began, prompts=("fold", "fold"), **changes):
+    """The pinned episode under another id, with steps two minutes apart, and without its refusal."""
+    with DROID.open("rb") as stream:
+        header, *steps = [{k: item[k] for k in item if k != "crc32"} for item in msgpack.Unpacker(stream)]
+    times = [datetime.fromisoformat(began).replace(tzinfo=BROWSERS_ZONE).timestamp() + 120 * n for n in (0, 1)]
+    steps = [step | {"time": t, "prompt": p} | changes for step, t, p in zip(steps, times, prompts, strict=False)]
+    return [sealed(item) for item in (header | {"episode": session_id, "session_id": session_id}, *steps)]
+
+
+def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab):
+    for file in (FORMAT_1, DROID, LINGBOT):
+        shutil.copy(file, folder)
+    (folder / "a.msgpack").write_bytes(b"".join(variant("morning", "2024-03-14 09:04:30", ["fold", "open the hatch"])))
+    (folder / "b.msgpack").write_bytes(b"".join(variant(HTML_ID, "2024-03-15 14:00:00", [HTML_PROMPT] * 2)))
+    (folder / os.fsdecode(b"\xff-broken.msgpack")).write_bytes(b"\xc1")
+
+    def find(words, *ids):
+        tab("#find").fill(words)
+        expect(tab("#sessions .id")).to_have_text(list(ids))
+
+    with viewing(folder) as viewer:
+        tab.open(viewer)
+        expect(tab("#about")).to_have_text("5 episodes · 6 files")
+        expect(tab("#alerts p")).to_contain_text(["broken.msgpack"])
+        expect(tab(".figures:visible, .load:visible, #predict:visible, #connect:visible")).to_have_count(0)
+        find("2024-03", HTML_ID, "morning")
+        find("2024 9:05", "morning")  # between its two steps
+        find("2024 09:04:29")
+        find("HATCH", "morning")
+        find("arms", "arms")
+        tab("#sessions li").click()
+        expect(tab("#detail-id")).to_have_text("arms")
+        tab.shows_step(2)
+        expect(tab("#views span")).to_have_count(3)
+        tab("#earlier").click()
+        expect(tab("#chunk-size")).to_contain_text("16 actions · after a first frame")
+
+        tab('#events li:has-text("Refused") button').click()
+        expect(tab("#notice-text")).to_contain_text("last request was refused: 'observation/joint_position' has shape")
+        expect(tab("#particulars")).to_contain_text(
+            re.compile("queue .*guidance_scale 5.*release 0.1.0 · droid.msgpack")
+        )
+
+        find(
+            datetime.fromtimestamp(open_recording(FORMAT_1)[0].entries[0].time, BROWSERS_ZONE).strftime("%F %T"), "arm"
+        )
+        tab("#sessions li").click()
+        expect(tab("#particulars")).to_contain_text(FORMAT_1.name)
+        tab("#steps div").first.click()
+        tab.shows_step(1)
+        with FORMAT_1.open("rb") as stream:
+            step = list(openpi.Unpacker(stream))[1]
+        request = openpi.unpackb(step["request"])
+        expect(tab("#detail-prompt")).to_have_text(request["prompt"])
+        assert tab.last_actions() == pytest.approx(step["actions"][-1], abs=0.0051)
+        expect(tab("#views span")).to_have_text([LEFT, RIGHT, WRIST])
+        sent = request[RIGHT].reshape(-1, *request[RIGHT].shape[-3:])[-1]
+        assert tab.canvas()[:180, 320:].mean((0, 1)) == pytest.approx(sent.mean((0, 1)), abs=1)
+        assert not tab.overflows_a_phone()
+        tab.page.goto("about:blank")
+
+
+def test_it_keeps_up_with_a_recorder_and_with_damage(folder):
+    header, first, second = variant("arm", "2024-03-14 09:00:00", video=b"mp4", infer_ms=2000.0)
+    with viewing(folder, api_key="k") as viewer:
+        assert viewer.http("/ui/data/overview", headers={})[0] == 401
+
+        def overview(query=""):
+            return viewer.json(f"/ui/data/overview?{query}")
+
+        assert overview()["sessions"] == []
+        (file := folder / "a.msgpack").write_bytes(header + first + second[:100])
+        key = wait_for(lambda: overview()["sessions"])[0]["key"]
+        assert "cut short" in overview()["status"]["damage"][0]
+        with file.open("ab") as stream:
+            stream.write(second[100:])
+        wait_for(lambda: overview()["sessions"][0]["step"] == 2)
+        settled = overview()
+        assert settled["status"]["damage"] == [] and "sessions" not in overview(f"listed={settled['listed']}")
+        assert [(event["kind"], event["step"]) for event in settled["events"]] == [("late", 1), ("late", 0)]
+        assert viewer.http(f"/ui/data/sessions/{key}/video?step=0") == (200, b"mp4")
+        assert [viewer.http(f"/ui/data/sessions/{key}/canvas?step={step}")[0] for step in (0, 2, -1)] == [200, 204, 204]
+
+        viewer.library.close()  # so that the file changes after its last reading
+        file.write_bytes(header + first + bytes(np.frombuffer(second, np.uint8) ^ 1))
+        step = overview(f"selected={key}&step=1")["selected"]["step"]
+        assert "is damaged" in step["damage"] and step["picture"] is None
+
+
+def test_a_folder_that_goes_or_was_never_there(folder):
+    with pytest.raises(StartupError, match="nowhere: No such file"), viewing(folder / "nowhere"):
+        pass
+    shutil.copy(DROID, folder)
+    with viewing(folder) as viewer:
+        wait_for(lambda: viewer.library.shelf.episodes)
+        shutil.rmtree(folder)
+        assert "No such file" in wait_for(lambda: viewer.json("/ui/data/overview")["status"]["problem"])
+        assert viewer.json("/ui/data/overview")["sessions"] == []
+
+
+def test_the_command_needs_no_torch_and_stops_cleanly():
+    program = "import sys; sys.modules['torch'] = None; from dreamserve.cli import main; main()"
+    words = [sys.executable, "-c", program, "view", LINGBOT, "--port", "0"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            viewer = Running(re.search(r"at (http://\S+)/ui", process.stderr.readline())[1])
+            (row,) = wait_for(lambda: json.loads(viewer.http("/ui/data/overview")[1])["sessions"])
+            assert viewer.http(f"/ui/data/sessions/{row['key']}/canvas")[1].startswith(b"\x89PNG")
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
