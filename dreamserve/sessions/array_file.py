@@ -26,7 +26,7 @@ from dreamserve.sessions.journal_file import Damaged, Extent
 from dreamserve.step import storable
 
 _ALIGNMENT = 4096  # so that no write touches a disk block that the last save depends on
-_Bytes = bytes | np.ndarray
+_Bytes = bytes | memoryview
 
 
 class Stamp(NamedTuple):
@@ -83,7 +83,7 @@ class Update:
     def write(self, file: IO[bytes]) -> None:
         for offset, content in self._writes:
             file.seek(offset)
-            file.write(memoryview(content))
+            file.write(content)
         if self._writes:
             file.flush()
             os.fsync(file.fileno())
@@ -98,7 +98,8 @@ class Update:
         added = {}
         for name, array in storable({name: value for name, value in arrays.items() if name not in kept}).items():
             source = weakref.ref(arrays[name]) if isinstance(arrays[name], np.ndarray) else None
-            added[name] = _Stored(self._place(array.reshape(-1).view(np.uint8)), array.dtype.str, array.shape, source)
+            extent = self._place(array.reshape(-1).view(np.uint8).data)
+            added[name] = _Stored(extent, array.dtype.str, array.shape, source)
         stored = {**kept, **added}
         # A journal that slides would gather entries for ever, so they start again once they outnumber its arrays.
         earlier = last.entries if len(last.entries) <= len(stored) else ()
@@ -119,7 +120,7 @@ class Update:
             else:
                 offset, self._end = self._end, self._end + room
             self._writes.append((offset, content))
-        return Extent(offset, len(content), hashlib.sha256(memoryview(content)).hexdigest())
+        return Extent(offset, len(content), hashlib.sha256(content).hexdigest())
 
 
 def read(file: IO[bytes], last_entry: Extent) -> tuple[Arrays, Layout]:
