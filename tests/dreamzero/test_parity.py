@@ -20,8 +20,8 @@ from tests.support.turns import take_turns
 
 # bfloat16 is off by 0.01 on a CPU. A GPU's kernels round differently, and its bound too is below both faults.
 CPU_BOUND, GPU_BOUND = 0.02, 0.03
-# On `chunks`. Rounding to four bits costs three and a half times what rounding to eight does.
-QUANTIZED_BOUNDS = {"fp8": 0.08, "nvfp4": 0.28}
+# A CPU is off by 0.05 and 0.22. Rounding elsewhere in a pass moves values across these formats' steps.
+QUANTIZED_BOUNDS = {"fp8": 0.08, "nvfp4": 0.35}
 FAULTS = {"no guidance": {"sampling_params": {"guidance_scale": 1}}, "another prompt": {"prompt": "open the drawer"}}
 
 
