@@ -370,6 +370,7 @@ def test_the_timeline_and_a_latency_bar_lead_to_each_step(quick, tab):
     tab.shows_step(1)
 
 
+@pytest.mark.slow
 def test_on_a_slow_link_the_picture_and_the_step_agree(quick, tab):
     robot, held = quick.robot(), []
     first = take_step(robot, "slow", 50)
@@ -397,6 +398,7 @@ def test_on_a_slow_link_the_picture_and_the_step_agree(quick, tab):
     assert shade(tab) == 150
 
 
+@pytest.mark.slow
 def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
     robot = quick.robot()
     take_step(robot, "episode-1", 50)
@@ -462,6 +464,7 @@ def test_events_are_listed_and_lead_to_their_step(quick, tab):
     expect(tab("#events .tag")).to_have_text(["Takeover"])
 
 
+@pytest.mark.slow
 def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_cancelled(quick, tab):
     take_step(robot := quick.robot(), "stopped", 50)
     track, note = kept(quick, "stopped"), tab("#predict-note")
@@ -491,6 +494,7 @@ def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_ca
     expect(tab("#predict")).to_be_enabled()
 
 
+@pytest.mark.slow
 def test_on_a_phone(quick, tab):
     take_step(robot := quick.robot(), "phone", 50)
     robot.refused({"session_id": "phone"})

@@ -64,6 +64,7 @@ def variant(session_id, began, prompts=("fold", "fold"), **changes):
     return [sealed(item) for item in (header | {"episode": session_id, "session_id": session_id}, *steps)]
 
 
+@pytest.mark.slow
 def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab):
     for file in (FORMAT_1, DROID, LINGBOT):
         shutil.copy(file, folder)
