@@ -171,6 +171,7 @@ class Timeline:
             while self._exact_bytes > goal:
                 step = next(iter(self._exact))
                 self._exact_bytes -= self._exact.pop(step)
+                assert step.picture
                 batch[step] = step.picture
             jpegs = await asyncio.to_thread(lambda stills: [still.as_jpeg() for still in stills], batch.values())
             for step, jpeg in zip(batch, jpegs, strict=True):
