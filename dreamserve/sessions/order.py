@@ -12,23 +12,26 @@ from dreamserve.step import EpisodePart, Journal, StepRequest, StepResult
 _RESET = "send {'reset': True, 'prompt': ...}"
 
 
-def check_order(part: EpisodePart, last: SavedSession | None, loss: str | None, newcomer: bool, robot: Robot) -> bool:
+def no_episode(part: EpisodePart, loss: str | None, robot: Robot) -> Refusal:
+    if loss:  # it cannot start over, since its robot is in the middle of an episode
+        return Refusal(f"the session's history is lost: {loss}. To start again, {_RESET}", "history")
+    return Refusal(
+        f"a {part.kind} came before any reset with a prompt; {_RESET} first. This model's clients speak the "
+        f"dialect {robot.dialect!r}, and not plain OpenPI",
+        "order",
+    )
+
+
+def check_order(part: EpisodePart, last: SavedSession, may_repeat: bool, robot: Robot) -> bool:
     """Refuse a prediction or a commit that is out of turn. Returns whether it asks again for the last chunk."""
-    if last is None or last.progress is None:
-        if loss:  # it cannot start over, since its robot is in the middle of an episode
-            raise Refusal(f"the session's history is lost: {loss}. To start again, {_RESET}", "history")
-        raise Refusal(
-            f"a {part.kind} came before any reset with a prompt; {_RESET} first. This model's clients speak the "
-            f"dialect {robot.dialect!r}, and not plain OpenPI",
-            "order",
-        )
+    assert last.progress
     expects, predicted = last.progress.expects, last.result.journal.step
     if part.kind == "commit":
         if expects != "commit":
             raise Refusal("a commit came with no prediction before it; ask for the chunk, and run it, first", "order")
         _check_commit(part, predicted - 1, robot)
         return False
-    if expects == "commit" and not newcomer:  # a new connection may never have got the reply
+    if expects == "commit" and not may_repeat:
         raise Refusal(
             f"a second prediction came for chunk {predicted - 1}; commit that chunk first, with 'compute_kv_cache'",
             "order",
@@ -74,6 +77,11 @@ def without_a_step(
     if request.part and request.part.kind == "prediction" and last and journal.step:
         return replace(last.result, ran=False)
     return None
+
+
+def before_its_prediction(last: SavedSession) -> SavedSession:
+    """After a commit has been sent again, so may the prediction that followed it."""
+    return replace(last, progress=last.progress and replace(last.progress, expects="prediction"))
 
 
 def progress_after(request: StepRequest) -> Progress | None:

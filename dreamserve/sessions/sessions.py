@@ -22,7 +22,7 @@ from dreamserve.sessions.mixing import signs_of_mixing
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import UNNAMED_ID, Claim, Session, SessionTable, key_of
-from dreamserve.step import Journal, ResetRequest, StepRequest, StepResult
+from dreamserve.step import EpisodePart, Journal, ResetRequest, StepRequest, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -93,10 +93,9 @@ class Sessions:
                 start = await self._find_start(owner, key, request, identity)
             if not owner.open:
                 raise Dropped
+            if request.part and request.part.kind != "reset":
+                start = self._in_order(owner, key, request.part, start, robot)
             last = start.session.saved if start.session else None
-            if request.part and request.part.kind != "reset" and not start.retry:
-                newcomer = self.table.owner_of(key) is not owner
-                start = replace(start, retry=order.check_order(request.part, last, start.loss, newcomer, robot))
             request = order.in_episode(request, last)
             self._accept(owner, key, request, start)
             journal = last.result.journal if last else Journal(identity)
@@ -120,7 +119,9 @@ class Sessions:
         result = replace(result, history=history, session_id=turn.session_id)
         shared = key in self.table.claims and self.table.claims[key].shared
         progress = order.progress_after(request)
-        saved = SavedSession(replace(result, frames=None), request.cameras, request.digest, shared, progress)
+        # A commit can still be sent again once its prediction has been answered, by a client that sent the two at once.
+        digest = last.saved.request_digest if last and not result.ran else request.digest
+        saved = SavedSession(replace(result, frames=None), request.cameras, digest, shared, progress)
 
         def was_ended() -> bool:  # a reset wins over a step in flight
             return self._lines[key].endings != turn.endings
@@ -232,6 +233,20 @@ class Sessions:
                 "cameras",
             )
         return _Start(session, shared=shared)
+
+    def _in_order(self, owner: SessionOwner, key: str, part: EpisodePart, start: _Start, robot: Robot) -> _Start:
+        """For a prediction or a commit, which must continue its episode or be refused."""
+        if start.loss == _IN_USE:
+            self.table.claim(key).shared = True
+            raise Refusal(f"{_IN_USE}, and close a connection before sending its message again", "ownership")
+        if (session := start.session) is None:
+            raise order.no_episode(part, start.loss, robot)
+        if start.retry:
+            session.saved = order.before_its_prediction(session.saved)
+            return start
+        session.chunk_was_run |= part.kind == "commit"
+        may_repeat = self.table.owner_of(key) is not owner and not session.chunk_was_run  # it may lack the reply
+        return replace(start, retry=order.check_order(part, session.saved, may_repeat, robot))
 
     async def _recall(self, key: str, request: StepRequest) -> tuple[Session | None, str | None]:
         """The session from memory or disk, or else why it is lost, if it is."""

@@ -32,6 +32,7 @@ class Session:
     state: Mapping[str, np.ndarray]
     env_id: str | None
     restored: bool = False  # read from disk, and not stepped since
+    chunk_was_run: bool = False  # a commit has come for its last chunk, and did not succeed
     used_at: float = field(default_factory=time.monotonic)
 
     @property

@@ -14,6 +14,7 @@ from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import Refusal, StartupError
 from dreamserve.protocol import lingbot
+from dreamserve.sessions.table import key_of
 from dreamserve_lingbot.robot import embodiment
 from tests.support.episodes import ROOT
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
@@ -127,12 +128,35 @@ def test_a_new_connection_may_send_each_message_again(server):
     assert [after[kind] - steps[kind] for kind in ("new", "rebuilt", "retried")] == [1, 2, 6]
 
 
-def test_a_commit_that_equals_the_last_counts_once_its_prediction_has_been_sent(server):
-    keys, robot = {"session_id": "stands still"} | QUICK, server.robot()
-    for message in (RESET, PREDICTION, FIRST, PREDICTION, SECOND, PREDICTION):
-        robot.ask(message | keys)
+def test_a_commit_and_its_prediction_may_be_sent_again_together(server):
+    keys, robot = {"session_id": "sends both"}, server.robot()
+    RUN.play(robot.ask, range(3), **keys)
     server.hang_up(robot)
-    assert RUN.predict(server.robot().ask, 2, **keys)["session"]["step"] == 4
+    RUN.play(server.robot().ask, [2, 3], **keys)
+
+
+def test_on_one_connection_a_commit_that_equals_the_last_counts(server):
+    ask = server.robot().ask
+    assert [RUN.predict(ask, chunk, **QUICK)["session"]["step"] for chunk in (0, 1, 2, 2)] == [1, 2, 3, 4]
+
+
+def test_a_chunk_that_has_been_run_is_not_sent_again(server):
+    keys, robot = {"session_id": "has run"}, server.robot()
+    RUN.play(robot.ask, [0], **keys)
+    robot.refused(SECOND | keys)
+    assert "commit that chunk first" in server.robot().refused(PREDICTION | keys)
+    RUN.play(server.robot().ask, [1], **keys)
+
+
+def test_once_two_robots_have_been_seen_under_an_id_neither_resumes_the_others_episode(server):
+    keys, first, second = {"session_id": "seen twice"}, server.robot(), server.robot()
+    RUN.play(first.ask, [0], **keys)
+    server.hang_up(first)
+    RUN.play(second.ask, [0], **keys)
+    assert "another live connection" in (said := server.robot().refused(FIRST | keys)) and "lost" not in said
+    second.close()
+    wait_for(lambda: not server.engine.sessions.is_connected(key_of("seen twice")))
+    assert "two robots have used its id" in server.robot().refused(FIRST | keys)
 
 
 def test_two_robots_never_mix(server):
