@@ -9,7 +9,7 @@ ifdef TORCH
 REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
 endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
-CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation
+CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline
 
 .PHONY: install demo test test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))

@@ -1,12 +1,6 @@
 """DreamZero for DROID on random weights, with no download: a small one to try, and the released shape to time."""
 
-import math
-import zlib
-from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from dreamserve.policy import ModelOptions, Policy
 from dreamserve_dreamzero.checkpoint.settings import Settings
@@ -19,7 +13,7 @@ from dreamserve_dreamzero.window import read_window
 from dreamserve_wan.prompts import word_hasher
 from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import TextSizes, VaeSizes
-from dreamserve_wan.tensors import Stored
+from dreamserve_wan.tensors import random_tensors
 
 # A Franka's joint limits, in radians.
 _LIMITS = {
@@ -55,24 +49,8 @@ def _untrained(sizes: Sizes, view_height: int, view_width: int, options: ModelOp
     settings = _droid_settings(view_height, view_width)
     embodiment = read_embodiment(settings, "oxe_droid", None)
     variant = Variant(embodiment, read_window(settings, sizes, embodiment))
-    tensors = {
-        name: Stored(shape, partial(_random_tensor, name, shape)) for name, shape in outline(sizes).shapes.items()
-    }
+    tensors = random_tensors(outline(sizes).shapes)
     return UntrainedPolicy(ModelSpec(sizes, tensors, (), {None: variant}, word_hasher(sizes.text.vocab)), options)
-
-
-def _random_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
-    """The same on every run, and scaled so that activations keep their size through the layers."""
-    count = math.prod(shape)
-    # Drawing 23 billion numbers would take minutes, so a large tensor repeats a run of prime length.
-    run = torch.randn(min(count, 65521), generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-    if name.endswith("gamma") or (name.endswith("weight") and len(shape) == 1):
-        run = 1 + 0.1 * run
-    elif name.endswith((".weight", ".W")):
-        run /= math.sqrt(shape[1] if name.endswith(".W") else count / shape[0])
-    else:
-        run *= 0.1
-    return run.bfloat16().repeat(-(-count // len(run)))[:count].view(shape)
 
 
 def _droid_settings(view_height: int, view_width: int) -> Settings:

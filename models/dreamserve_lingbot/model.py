@@ -21,6 +21,7 @@ from dreamserve_lingbot.robot.embodiment import Embodiment
 from dreamserve_lingbot.sampling import Schedule, action_schedule, video_schedule
 from dreamserve_wan.attention import choose_kernel, preferring
 from dreamserve_wan.compilation import Compiler
+from dreamserve_wan.layers import wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.quantization.tuning import tune_linears
@@ -51,6 +52,9 @@ class LingBot(Model):
             if not options.dry:
                 fill(network.slots(), spec.tensors, reader)
             self.identities = {None: _identity(spec, embodiment, placement, reader.digests())}
+        if wants_pairs_apart(device):
+            for layer in network.transformer.layers:
+                layer.attn1.separate_pairs(sizes.dim // sizes.heads)
         self._negative = network.text(token_ids("", spec.tokenize)).to(device)
         self._used = torch.tensor([channel in embodiment.channels for channel in range(sizes.action_dim)]).to(device)
         self.streams, self.passes = Streams(network.vae, embodiment), Passes(network.transformer, layout)

@@ -1,4 +1,4 @@
-"""Compiles the real-width block for an H100 and a GB10, in every dtype, with a CUDA build of torch and no GPU.
+"""Compiles each family's real-width layer for an H100 and a GB10, with a CUDA build of torch and no GPU.
 
 It fails on a kernel that spills, on a rotation that loads two bytes at a time, on more traffic than the budget, and on
 any choice left to timing, since two processes could then round differently. Arguments choose among the rows' names.
@@ -18,10 +18,10 @@ from unittest.mock import patch
 import torch
 
 from dreamserve_wan import compilation
-from tests.checks import fake_gpu, real_width
+from tests.checks import fake_gpu, lingbot_layer, real_width
 from tests.checks.real_width import FRAME_TOKENS, QUANTIZED, TOKENS, PassInputs, give_weights, meta_layer
 
-VARIANTS = ["float32", "bfloat16", *QUANTIZED]
+VARIANTS = ["float32", "bfloat16", *QUANTIZED, *lingbot_layer.VARIANTS]
 # (branches, tokens) in denoising, and in commits of one frame and of two. A rank of two commits one branch.
 PASSES = [(branches, tokens) for branches in (2, 1) for tokens in (TOKENS, FRAME_TOKENS, 2 * FRAME_TOKENS)]
 
@@ -44,14 +44,20 @@ def attention(queries, keys, values):
 
 
 def compile_block(variant, passes=PASSES):
-    layer, empty = meta_layer(variant), partial(torch.empty, device="cuda")
+    lingbot, empty = variant in lingbot_layer.VARIANTS, partial(torch.empty, device="cuda")
+    layer, passes = (
+        (lingbot_layer.meta_layer(variant), lingbot_layer.PASSES) if lingbot else (meta_layer(variant), passes)
+    )
     with fake_gpu.compiling(attention) as compiled:
         give_weights(layer, empty)
         with compilation.Compiler([layer]).guarded(), torch.inference_mode():
             for branches, tokens in passes:
-                inputs = PassInputs(empty, real_width.dtype_of(variant), branches, tokens)
-                inputs.before_attention(layer)
-                inputs.after_attention(layer)
+                if lingbot:
+                    lingbot_layer.run_halves(layer, empty, branches, tokens)
+                else:
+                    inputs = PassInputs(empty, real_width.dtype_of(variant), branches, tokens)
+                    inputs.before_attention(layer)
+                    inputs.after_attention(layer)
     assert compiled.graphs == 2 * len(passes), f"{compiled.graphs} graphs were seen for {len(passes)} passes"
     assert compiled.kernels >= compiled.graphs, "kernels were not seen"
     return compiled
@@ -84,7 +90,9 @@ def report(target, variant, compiled):
     spills = sum(binary.spilled_bytes > 0 for binary in compiled.binaries)
     moved, faults = sum(compiled.moved_bytes[:2]), faults_of(compiled)  # in a denoising pass with both branches
     print_row(target, variant, compiled.kernels, registers, spills, len(compiled.timed), f"{moved / 1e9:.2f}")
-    if moved > real_width.traffic_budget(variant):
+    if variant in lingbot_layer.VARIANTS:
+        print(f"{'':8}a chunk runs {lingbot_layer.kernels_in_a_chunk(compiled.launches):,} kernels in its layers")
+    elif moved > real_width.traffic_budget(variant):
         faults.append(("traffic", "over the budget"))
     return [f"{target}, {variant}: {kind}: {what}" for kind, what in faults]
 

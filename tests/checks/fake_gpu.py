@@ -3,6 +3,7 @@
 Inductor caches what it learns of a device, so a process can have only one. The hooks are private to torch and Triton.
 """
 
+import inspect
 import logging
 import re
 import subprocess
@@ -18,6 +19,8 @@ import torch
 from torch._subclasses import fake_tensor
 
 from tests.checks.kernel_bytes import moved_bytes
+
+_LAUNCH = r"^[^#\n]*(?:\.run\(|extern_kernels\.|torch\.ops\.aten\.)"
 
 
 class Gpu(NamedTuple):
@@ -61,6 +64,7 @@ class Compiled:
     graphs: int = 0
     kernels: int = 0
     moved_bytes: list = field(default_factory=list)  # by each graph's kernels
+    launches: list = field(default_factory=list)  # by each graph: its own kernels, matmuls and attention
     binaries: list = field(default_factory=list)  # one for each config of a kernel that could run
     timed: list = field(default_factory=list)  # (kind of choice, what it is about)
 
@@ -132,6 +136,7 @@ def compiling(attention):
         module = load(graph)
         compiled.graphs += 1
         compiled.moved_bytes.append(moved_bytes(graph))
+        compiled.launches.append(len(re.findall(_LAUNCH, inspect.getsource(module).partition("def call(")[2], re.M)))
         for kernel in vars(module).values():
             if isinstance(kernel, CachingAutotuner):
                 _record(kernel, compiled)

@@ -19,6 +19,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.support.episodes import ROOT
+from tests.support.lingbot import SMALL, TINY
 
 HUNG_SECONDS = 3600
 SHOWN_LINES = 60
@@ -47,8 +48,9 @@ def run(command, **environment):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def bench(device, *options, **environment):
-    model = ["demo", "--compile", "true"] if device == "cpu" else ["random-14b"]
+def bench(device, *options, models=(["demo"], ["random-14b"]), **environment):
+    """`models` are that of a rehearsal, and that of a GPU."""
+    model = [*models[0], "--compile", "true"] if device == "cpu" else models[1]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "figures.json")
         command = [sys.executable, "-m", "dreamserve", "bench", *model, "--device", device, "--json", file, *options]
@@ -122,8 +124,29 @@ def quantized(device):
     return figures is None, text
 
 
+def lingbot_parity(device):
+    """LingBot-VA's recorded actions on a small checkpoint, eager and as CUDA graphs, which must keep the bits."""
+    return run([*PYTEST, "tests/lingbot/test_parity.py", "-k", "a_gpu_gives", "--device", device])
+
+
+def lingbot_churn(device):
+    """Its churn test, at the released shape."""
+    model = [] if device == "cpu" else ["--model", "random-lingbot"]
+    return run([*PYTEST, "tests/lingbot/test_churn.py", *model, "--device", device])
+
+
+def lingbot_bench(device):
+    """`dreamserve bench` at its released shape, for RoboTwin. Warm-up checks every graph, and a rebuild."""
+    models = [TINY, "--embodiment", SMALL], ["random-lingbot"]
+    figures, text = bench(device, "--windows", 2, "--robots", 2, models=models)
+    if figures and device != "cpu" and not figures["runtime"].get("cuda_graphs"):
+        return True, text + "\nno graph was captured, so these figures are not those of the tuned path"
+    return figures is None, text
+
+
 PARTS = {part.__name__: part for part in (parity, fp8, nvfp4, history, repeat, churn, cap)}
 PARTS |= {"bench": benchmark, "quantized": quantized}
+PARTS |= {"lingbot-parity": lingbot_parity, "lingbot-churn": lingbot_churn, "lingbot-bench": lingbot_bench}
 
 
 def output_of(*command):

@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import struct
-from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from statistics import mean
@@ -22,6 +20,7 @@ from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.network import Network
+from tests.support.checkpoints import write_hollow_shard
 from tests.support.dry_run import DryRun, DryRunError, count_window
 from tests.support.episodes import DROID, REFERENCE, needs_reference
 
@@ -47,15 +46,9 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
     folder = shutil.copytree(released / "DreamZero-DROID", tmp_path / "released", copy_function=shutil.copyfile)
     folder.chmod(0o755)
     shapes = json.loads((released / "tensor-shapes.json").read_text())
-    headers, ends = defaultdict(dict), defaultdict(int)
-    for name, shard in json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].items():
-        start, ends[shard] = ends[shard], ends[shard] + 2 * math.prod(shapes[name])
-        headers[shard][name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [start, ends[shard]]}
-    for shard, header in headers.items():
-        with open(folder / shard, "wb") as file:
-            text = json.dumps(header).encode()
-            file.write(struct.pack("<Q", len(text)) + text)
-            file.truncate(file.tell() + ends[shard])
+    files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    for shard in set(files.values()):
+        write_hollow_shard(folder / shard, {name: shapes[name] for name in files if files[name] == shard})
 
     opened = open_policy(str(folder), ModelOptions(tokenizer=str(DROID / "tokenizer")))
     network, tensors = Network(opened.spec.sizes, torch.bfloat16), opened.spec.tensors

@@ -53,14 +53,6 @@ def test_a_quantised_model_stays_close(serve, chunks, dtype):
     assert chunks.tolerance < error <= QUANTIZED_BOUNDS[dtype]
 
 
-@pytest.fixture
-def gpu(request):
-    device = request.config.getoption("device")
-    if device is None and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    return device or "cuda"
-
-
 def has_nvfp4(device):
     return device == "cpu" or torch.cuda.get_device_capability(device) >= (10, 0)
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from dreamserve.runner.warmup import warm_up
+from dreamserve_lingbot import model
+from dreamserve_lingbot.nn import positions
 from tests.support.checkpoints import make_runner, needs_cpu_fp8
-from tests.support.lingbot import SMALL, TINY, TOLERANCE, run_steps, sliding
+from tests.support.lingbot import SMALL, TINY, TOLERANCE, errors, run_steps, sliding
 
 # On the mean, since the largest error is too noisy: 0.05 to 0.13 in bfloat16, as any one part's rounding changes.
 MEAN_BOUNDS = {"bfloat16": 0.01, "fp8": 0.05}
@@ -47,3 +49,10 @@ def test_a_gpu_gives_the_recorded_actions(gpu, dtype, compile):
         with runner.model.passes.graphs.paused():
             launched = run_steps(runner, sliding(), 6)
         np.testing.assert_array_equal(*([result.actions for result in results] for results in (replayed, launched)))
+
+
+def test_the_order_of_channels_that_a_gpu_takes_gives_the_same_actions(monkeypatch):
+    for module in (model, positions):
+        monkeypatch.setattr(module, "wants_pairs_apart", lambda device: True)
+    results = run_steps(make_runner(TINY, embodiment=SMALL, kv_blocks=100), sliding(), 2)
+    assert max(errors(results, sliding())) <= TOLERANCE

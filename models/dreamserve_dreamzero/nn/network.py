@@ -11,7 +11,7 @@ from dreamserve_dreamzero.checkpoint.sizes import Sizes
 from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
 from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.transformer import RobotLayers, Transformer
-from dreamserve_wan.loader import Slot, plain_slot
+from dreamserve_wan.loader import Slot, plain_slot, rename
 from dreamserve_wan.quantization.linears import AnyLinear, quantize_linears, weight_slot
 from dreamserve_wan.text import TextEncoder
 from dreamserve_wan.vae import Vae
@@ -67,14 +67,8 @@ def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, precision: str = 
     return Network(sizes, dtype, precision)
 
 
-def _rename(name: str, rules: dict[str, str]) -> str:
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def _renamed(prefix: str, module: nn.Module, rules: dict[str, str]) -> Iterator[tuple[str, Slot]]:
-    return ((prefix + _rename(name, rules), plain_slot(parameter)) for name, parameter in module.named_parameters())
+    return ((prefix + rename(name, rules), plain_slot(parameter)) for name, parameter in module.named_parameters())
 
 
 _FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "kv_img": ("k_img", "v_img")}
@@ -87,7 +81,7 @@ def linear_layers(transformer: Transformer) -> Iterator[tuple[str, list[str]]]:
         if isinstance(module, AnyLinear) and not path.startswith("robot."):
             parent, dot, leaf = path.rpartition(".")
             names = [f"{parent}{dot}{part}." for part in _FUSED.get(leaf, (leaf,))]
-            yield path, ["model." + _rename(name, _TRANSFORMER_NAMES)[:-1] for name in names]
+            yield path, ["model." + rename(name, _TRANSFORMER_NAMES)[:-1] for name in names]
 
 
 def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
@@ -105,7 +99,7 @@ def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
     for name, parameter in transformer.named_parameters():
         if name.rpartition(".")[0] not in linears and not name.startswith("robot."):
             stored = (1, *parameter.shape) if name.endswith("modulation") else None
-            yield "model." + _rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, stored)
+            yield "model." + rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, stored)
 
 
 _ROBOT_NAMES = {
@@ -165,7 +159,7 @@ def _image_slots(clip: nn.Module) -> Iterator[tuple[str, Slot]]:
         return Slot(shape, lambda tensor: [t.copy_(part) for t, part in zip(targets, tensor.chunk(3), strict=True)])
 
     for name, parameter in clip.named_parameters():
-        stored = "image_encoder.model.visual." + _rename(name, _IMAGE_NAMES)
+        stored = "image_encoder.model.visual." + rename(name, _IMAGE_NAMES)
         if ".q_proj." in name:
             yield stored, split_slot([clip.get_parameter(name.replace(".q_", f".{part}_")) for part in "qkv"])
         elif stored.endswith("_embedding"):

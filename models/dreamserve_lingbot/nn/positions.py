@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from dreamserve_lingbot.robot.embodiment import Embodiment
-from dreamserve_wan.layers import angles, rotary_table
+from dreamserve_wan.layers import angles, rotary_table, wants_pairs_apart
 
 
 class Positions:
     def __init__(self, embodiment: Embodiment, head_width: int, device: torch.device) -> None:
         self._frames, side = embodiment.frames, head_width // 3
+        self._apart = wants_pairs_apart(device)
         height, width = embodiment.latent_size
         video = torch.cartesian_prod(*map(torch.arange, (self._frames, height // 2, width // 2))).float()
         actions = torch.full((embodiment.action_tokens, 3), -1.0)
@@ -22,4 +23,4 @@ class Positions:
 
     def table(self, chunk: int) -> Tensor:
         """For its video and then its actions."""
-        return rotary_table((self._frame + chunk * self._frames) * self._frequencies, self._place)
+        return rotary_table((self._frame + chunk * self._frames) * self._frequencies, self._place, apart=self._apart)

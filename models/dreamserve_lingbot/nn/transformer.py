@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
 from dreamserve_wan.attention import attend
+from dreamserve_wan.compilation import stored
 from dreamserve_wan.history import History
-from dreamserve_wan.layers import Rotary, angles, mlp, rotate
+from dreamserve_wan.layers import Rotary, TanhGelu, angles, mlp, rotate, separate_pairs
 
 
 class Context(NamedTuple):
@@ -44,6 +45,12 @@ class SelfAttention(nn.Module):
         self.norm_q = nn.RMSNorm(dim, eps)
         self.norm_k = nn.RMSNorm(dim, eps)
 
+    def separate_pairs(self, head_width: int) -> None:
+        """Once, when the weights have been loaded."""
+        queries_and_keys = [part for rows in self.qkv.parameters() for part in rows.chunk(3)[:2]]
+        for rows in (self.norm_q.weight, self.norm_k.weight, *queries_and_keys):
+            separate_pairs(rows, head_width)
+
 
 class CrossAttention(nn.Module):
     def __init__(self, dim: int, heads: int, eps: float) -> None:
@@ -74,7 +81,7 @@ class TransformerLayer(nn.Module):
         self.attn1 = SelfAttention(sizes.dim, sizes.eps)
         self.norm2 = nn.LayerNorm(sizes.dim, sizes.eps)
         self.attn2 = CrossAttention(sizes.dim, sizes.heads, sizes.eps)
-        self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, nn.GELU("tanh"))
+        self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, TanhGelu())
 
     def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
         """Returns the queries, and fills `keys` and `values`. `time` is (6, F, 1, D) float32."""
@@ -86,8 +93,8 @@ class TransformerLayer(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor, time: Tensor, context: Context) -> Tensor:
         attention_gate, shift, scale, ffn_gate = self.scale_shift_table[2:, None, None] + time[2:]
-        x = _add_gated(x, self.attn1.to_out(attended), attention_gate)
-        x = x + self.attn2(self.norm2(x), context)
+        x = stored(_add_gated(x, self.attn1.to_out(attended), attention_gate))
+        x = stored(x + self.attn2(self.norm2(x), context))
         return _add_gated(x, self.ffn(_modulate(x, shift, scale, self.eps)), ffn_gate)
 
 
