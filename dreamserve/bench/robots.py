@@ -83,7 +83,7 @@ def open_page(url: str) -> Iterator[None]:
 
     def get(path: str) -> bytes:
         status, body = http_get(address, f"/ui/data/{path}", OPEN_SECONDS)
-        if status != 200:
+        if status not in (200, 204):  # a session that has only been reset has no picture
             raise http_error(f"/ui/data/{path}", status, body)
         return body
 

@@ -14,11 +14,7 @@ from dreamserve.units import format_bytes
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
 _CPU_POOL_BYTES = 256 << 20
 _SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's too
-_SMALLER = {
-    "float32": "use --dtype bfloat16, ",
-    "bfloat16": "use --dtype fp8, ",
-    "fp8": "use --dtype nvfp4 on a Blackwell, ",
-}
+_SMALLER = {"float32": "bfloat16", "bfloat16": "fp8", "fp8": "nvfp4"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,7 @@ class Plan:
     footprint: Footprint
     max_sessions: int
     requested_blocks: int | None
+    supports: frozenset[str] = frozenset()  # the policy's
 
     @property
     def precision(self) -> str:
@@ -92,7 +89,8 @@ class Plan:
         if pool is not None and pool < window:
             return f"--kv-blocks {pool} is less than one window; use at least {window}"
         if self.room_blocks < window:
-            smaller = _SMALLER.get(self.precision, "")
+            dtype = _SMALLER.get(self.precision)
+            smaller = f"use --dtype {dtype}, " if dtype in ("bfloat16", *self.supports) else ""
             return f"{memory}, and one window takes {window}; {smaller}free memory, or use a larger device"
         if pool is not None and pool > self.room_blocks:
             return f"{memory}; lower --kv-blocks from {pool} to at most {self.room_blocks}"
@@ -151,7 +149,7 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
         raise StartupError(f"{config.model_name} cannot run in {placement.precision}")
     if placement.ranks > 1 and "ranks" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run on two devices")
-    plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks)
+    plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks, policy.supports)
     if not (plan.block_bytes and plan.footprint.window_blocks):
         raise StartupError(
             f"the footprint of {config.model_name} is empty; without a cache, declare one block of 1 by 1"

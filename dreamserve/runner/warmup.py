@@ -55,6 +55,8 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
     def run(step: SampleStep, filled: bool = True, **changes: Any) -> StepResult:
         if step.need.total > window:
             raise StepError(f"a step needs {step.need.total} blocks, and the footprint's window has {window}")
+        if runner.plan.footprint.contiguous and step.need.total == step.need.reused:
+            raise StepError("a step with contiguous blocks must hold more than it reuses")
         if not filled:
             with torch.inference_mode():  # so that a rebuild which reads what it has not written cannot pass
                 runner.kv_cache.fill(blocks, float("nan"))
