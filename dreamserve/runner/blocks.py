@@ -1,6 +1,5 @@
 """Who holds which block of the pool. Plain integers: the tensors are in kv_cache.py."""
 
-import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -9,8 +8,6 @@ from operator import index
 
 from dreamserve.errors import StepError, one_line
 from dreamserve.policy import Arrays, BlockNeed, Policy, Request
-
-log = logging.getLogger(__name__)
 
 Moves = Sequence[tuple[int, int]]  # copies from one block to another, to be made in order
 
@@ -22,8 +19,7 @@ def block_need(policy: Policy, journal: Arrays, request: Request, ranks: int) ->
         if not (0 <= index(need.reused) <= index(need.total) and 0 <= index(need.kept) <= need.total):
             raise ValueError(f"{need} reuses or keeps more blocks than it holds")
     except Exception as error:
-        log.exception("a step's blocks could not be counted")
-        raise StepError(f"the model could not count the step's blocks: {one_line(error)}") from None
+        raise StepError(f"the model could not count the step's blocks: {one_line(error)}") from error
     return need
 
 

@@ -22,6 +22,8 @@ from dreamserve.step import Journal, StepResult
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_TRACEBACKS = 10  # a robot that retries a failing step must not flood the log
+
 _MARGIN = 20  # how many times longer than in warm-up something may take
 
 
@@ -52,6 +54,7 @@ class Runner:
         self.policy, self.plan, self.second_rank = policy, plan, second_rank
         self.pool = BlockPool(plan.pool_blocks)
         self.timings = WarmupTimings()  # until warm-up has measured them
+        self._next_traceback_at = 0.0
         self._compiled = plan.placement.compile
         use_device(device := plan.placement.device)
         self.reserved_by_others = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
@@ -110,8 +113,10 @@ class Runner:
         except StepError as error:
             failure = str(error)
         except Exception as error:
-            log.exception("a step failed")
             failure = f"the step failed: {one_line(error)}"
+            if time.monotonic() > self._next_traceback_at:
+                log.exception("a step failed")
+                self._next_traceback_at = time.monotonic() + _SECONDS_BETWEEN_TRACEBACKS
             if self.second_rank:  # the two ranks are now out of step
                 raise DeviceLost(self.second_rank.problem() or failure) from None
         else:

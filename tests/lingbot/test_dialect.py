@@ -241,7 +241,7 @@ ANYTHING = st.recursive(
     | st.integers(-5, 5)
     | st.floats()
     | st.text(max_size=3)
-    | st.sampled_from([VIEW[HIGH], FIRST["state"]]),
+    | st.booleans().map(lambda picture: VIEW[HIGH] if picture else FIRST["state"]),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from([*VIEW, "nd", "__ndarray__"]), inner),
     max_leaves=8,
 )
@@ -249,8 +249,9 @@ KEYS = ["reset", "prompt", "compute_kv_cache", "obs", "state", "session_id", "en
 
 
 @settings(max_examples=150)
-@given(st.sampled_from([RESET, PREDICTION, FIRST]), st.dictionaries(st.sampled_from(KEYS), ANYTHING, max_size=2))
-def test_any_message_gives_a_request_or_a_refusal(server, message, changes):
+@given(st.integers(0, 2), st.dictionaries(st.sampled_from(KEYS), ANYTHING, max_size=2))
+def test_any_message_gives_a_request_or_a_refusal(server, kind, changes):
+    message = (RESET, PREDICTION, FIRST)[kind]
     try:
         _, form = lingbot.read_request(openpi.packb(message | changes), server.engine.policy)
     except Refusal as refusal:
