@@ -37,14 +37,18 @@ class Config:
         runs_model=True,
     )
     tokenizer: str | None = _setting(parsers.text, "a folder or hub name with tokenizer.json", runs_model=True)
-    embodiment: str | None = _setting(parsers.text, "the robot, where the checkpoint has several", runs_model=True)
+    embodiment: str | None = _setting(
+        parsers.text, "the robot's name or file, where the checkpoint has several or none", runs_model=True
+    )
     prompt_template: str | None = _setting(
         parsers.text, "for a new robot: its training sentence, with {task}", runs_model=True
     )
     layout: str | None = _setting(
         parsers.one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True
     )
-    base: str | None = _setting(parsers.text, "the base of an adapter-only checkpoint", runs_model=True)
+    base: str | None = _setting(
+        parsers.text, "the base of a checkpoint that holds only part of the model", runs_model=True
+    )
     adapter: Mapping[str, str] | None = _setting(
         parsers.pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
     )

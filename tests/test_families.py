@@ -16,7 +16,7 @@ from dreamserve.robot import Camera
 from dreamserve.runner.warmup import warm_up
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import ROOT
-from tests.support.servers import serve_process
+from tests.support.servers import raising, serve_process
 
 FAMILY = ROOT / "examples" / "echo_family"
 
@@ -93,13 +93,6 @@ def test_a_familys_mistake_is_named(echo, monkeypatch, mistake):
 
 
 REQUEST = {"camera": np.zeros((48, 64, 3), np.uint8), "joints": [0.5, 0.5], "prompt": "", "session_id": "arm"}
-
-
-def raising(error):
-    def mistake(*_):
-        raise error
-
-    return mistake
 
 
 @pytest.mark.parametrize(

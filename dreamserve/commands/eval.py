@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="a server, such as ws://127.0.0.1:8000, or a folder that --save wrote; each is compared with the first",
     )
-    parser.add_argument("--episodes", type=typed(parse_ranges), help="which, such as 0-9,15 (default: all)")
+    parser.add_argument(
+        "--episodes", type=typed(parse_ranges), help="which, such as 0-9,15 (default: all that are not discarded)"
+    )
     parser.add_argument(
         "--map",
         type=typed(_pair),

@@ -78,6 +78,7 @@ class Engine:
                 "name": self.config.model_name,
                 "revision": self.model.commit,
                 "trained": policy.trained,
+                "noise": self.config.noise,
                 "identity": self._identity(None),
             },
             "runtime": backend.runtime,

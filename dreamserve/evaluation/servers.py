@@ -82,6 +82,8 @@ class Server:
                 **{name: parameter["default"] for name, parameter in status["recipe"].items()},
                 "history": "on" if self.has_history else "off",
             }
+            if model.get("noise") == "cpu":  # on a GPU, that is as another seed would be
+                settings["noise"] = "cpu"
             names = {"model": model["name"], "revision": model.get("revision"), "adapter": adapter}
             return Description(robot, settings, names | {"trained": model["trained"]} | runtime)
         except (KeyError, TypeError, AttributeError):

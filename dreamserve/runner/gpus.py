@@ -34,7 +34,7 @@ def refuse_unusable_gpu() -> None:
         cause, remedy = "is a build without CUDA", "install one with CUDA"
     raise StartupError(
         f"this machine has {gpu}, but torch {torch.__version__} {cause}; {remedy}, as with make install "
-        "TORCH='torch --index-url https://download.pytorch.org/whl/cu126'. To run on the CPU, use --device cpu"
+        "TORCH='torch==2.13.0 --index-url https://download.pytorch.org/whl/cu126'. To run on the CPU, use --device cpu"
     )
 
 

@@ -45,6 +45,7 @@ class KVCache:
         for source, target in moves:
             torch._foreach_copy_(self._parts[target], self._parts[source])
 
+    @torch.inference_mode()
     def fill(self, blocks: range, value: float) -> None:
         for tensor in (*self.keys, *self.values):
             tensor[blocks.start : blocks.stop].fill_(value)

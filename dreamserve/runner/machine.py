@@ -123,7 +123,7 @@ def use_device(device: torch.device) -> None:
 
 def free_device_memory(device: torch.device) -> None:
     """Once the last reference to a runner has gone."""
-    gc.collect()  # a compiled block refers to itself
+    gc.collect()  # a compiled layer refers to itself
     if device.type == "cuda":
         with suppress(RuntimeError):  # the device is lost
             torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.policy import Footprint, Placement, Policy
 from dreamserve.runner.kv_cache import block_bytes
-from dreamserve.runner.machine import Machine
+from dreamserve.runner.machine import Machine, missing_units
 from dreamserve.units import format_bytes
 
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
@@ -89,8 +89,9 @@ class Plan:
         if pool is not None and pool < window:
             return f"--kv-blocks {pool} is less than one window; use at least {window}"
         if self.room_blocks < window:
-            dtype = _SMALLER.get(self.precision)
-            smaller = f"use --dtype {dtype}, " if dtype in ("bfloat16", *self.supports) else ""
+            dtype = _SMALLER.get(self.precision, "")
+            usable = dtype in ("bfloat16", *self.supports) and not missing_units(self.machine, dtype)
+            smaller = f"use --dtype {dtype}, " if usable else ""
             return f"{memory}, and one window takes {window}; {smaller}free memory, or use a larger device"
         if pool is not None and pool > self.room_blocks:
             return f"{memory}; lower --kv-blocks from {pool} to at most {self.room_blocks}"

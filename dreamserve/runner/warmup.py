@@ -58,8 +58,7 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
         if runner.plan.footprint.contiguous and step.need.total == step.need.reused:
             raise StepError("a step with contiguous blocks must hold more than it reuses")
         if not filled:
-            with torch.inference_mode():  # so that a rebuild which reads what it has not written cannot pass
-                runner.kv_cache.fill(blocks, float("nan"))
+            runner.kv_cache.fill(blocks, float("nan"))  # so that a rebuild which reads what it has not written fails
         request = replace(step.request, **changes)
         scratch = None if filled else 0  # so the two that are compared also differ in whether they have scratch blocks
         return runner.execute(
@@ -67,6 +66,11 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
         )
 
     def advance(step: SampleStep) -> Arrays:
+        if runner.plan.footprint.contiguous and step.need.reused and runner.pool.total > window:
+            # To the highest block and back, as when robots take turns. The comparison with a rebuild then checks it.
+            runner.kv_cache.move([(0, runner.pool.total - 1)])
+            runner.kv_cache.fill(range(1), float("nan"))
+            runner.kv_cache.move([(runner.pool.total - 1, 0)])
         kept.append(run(step))
         if durable:
             storable(kept[-1].journal.arrays)

@@ -71,6 +71,8 @@ def choose_kernel(asked: str | None, heads: int, width: int, shape: tuple[int, i
         times = {kernel: seconds(kernel, *shape) for kernel in candidates}
         return next(kernel for kernel in candidates if _MARGIN * times[kernel] <= min(times.values()))
 
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name = (
+        f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}" if device.type == "cuda" else device.type
+    )
     question = f"attention on {name} in {dtype}, {heads} heads, width {width}, {shape[0]} by {shape[1]} tokens"
     return choose_once(question, candidates, fastest)

@@ -1,4 +1,4 @@
-"""Compiles the two halves of the transformer's block.
+"""Compiles the two halves of the transformer's layer.
 
 Their shapes depend on the kind of pass alone, never on the prompt or the place in the window, so warm-up meets them
 all. Every layer shares the same compiled code.
@@ -37,7 +37,7 @@ def stored(x: Tensor) -> Tensor:
 
 class Compiler:
     def __init__(self, layers: Sequence[nn.Module], backend: str = "inductor", attention: str = "flash") -> None:
-        self._blocks = layers
+        self._layers = layers
         # The attention kernel is fixed in the compiled code, and torch's caches would not notice that it had changed.
         kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
         options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
@@ -71,11 +71,11 @@ class Compiler:
 
     def _install(self) -> None:
         half: Callable[..., Any]
-        for block in self._blocks:
+        for layer in self._layers:
             for name, half in self._halves.items():
-                setattr(block, name, partial(half, block))
+                setattr(layer, name, partial(half, layer))
 
     def _remove(self) -> None:
-        for block in self._blocks:
+        for layer in self._layers:
             for name in self._halves:
-                delattr(block, name)
+                delattr(layer, name)

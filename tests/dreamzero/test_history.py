@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from dreamserve.errors import StartupError
+from dreamserve.runner.kv_cache import KVCache
+from dreamserve.runner.warmup import warm_up
 from dreamserve_dreamzero.nn import transformer
 from tests.support.checkpoints import make_runner
 from tests.support.episodes import DROID, episode
@@ -38,3 +41,9 @@ def test_robots_that_take_turns_copy_no_history_and_get_what_a_full_pool_gives(a
     seen = attended_in_pool(full)
     np.testing.assert_array_equal(together, [take_turns(full, [requests])[0] for requests in episodes])
     assert any(seen) and not all(seen)
+
+
+def test_warm_up_finds_a_move_that_loses_the_history(monkeypatch):
+    monkeypatch.setattr(KVCache, "move", lambda *_: None)
+    with pytest.raises(StartupError, match="warm-up failed"):
+        warm_up(make_runner(DROID, steps="0", kv_blocks=20))

@@ -16,16 +16,9 @@ from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_wan.vae import Vae
 from tests.support.episodes import DROID, episode
 from tests.support.robots import PATIENCE
-from tests.support.servers import Gate, serve_process, wait_for
+from tests.support.servers import Gate, raising, serve_process, wait_for
 
 OTHER = episode("uneven-frames")
-
-
-def raising(error):
-    def fault(*_):
-        raise error
-
-    return fault
 
 
 def not_finite(outcome):

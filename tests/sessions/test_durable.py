@@ -12,15 +12,10 @@ import pytest
 from dreamserve.errors import StartupError
 from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file, store
-from dreamserve.sessions.table import key_of
 from tests.support.episodes import DATA, DROID
 from tests.support.killing import survive_kills
 from tests.support.robots import PATIENCE
-from tests.support.servers import serving, wait_for
-
-
-def file_of(folder, session_id):
-    return folder / f"{key_of(session_id)}.journal"
+from tests.support.servers import file_of, serving, wait_for
 
 
 def make_read_only(patch):

@@ -15,19 +15,14 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from dreamserve.sessions.table import key_of
 from dreamserve.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
 from tests.support.episodes import DROID, WRIST, drawn_frame, episode
 from tests.support.robots import ServerSaid
 from tests.support.rude import RawRobot, padded, relay_to
-from tests.support.servers import Gate, serve_process, wait_for
+from tests.support.servers import Gate, file_of, serve_process, wait_for
 
 CHUNKS = episode("chunks")
-
-
-def file_of(folder, session_id):
-    return folder / f"{key_of(session_id)}.journal"
 
 
 def swap(first, second):

@@ -20,6 +20,7 @@ from dreamserve.runner import start
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.transport import Peer
+from dreamserve.sessions.table import key_of
 from tests.support.forking import ForkedCommand
 from tests.support.memos import with_shared_weights
 from tests.support.robots import PATIENCE, Robot
@@ -204,3 +205,16 @@ class Gate:
         assert self._open.wait(PATIENCE)
         fault, self.fault = self.fault, None
         return fault(outcome) if fault else outcome
+
+
+def raising(error):
+    """A fault to put in the place of any function."""
+
+    def fault(*_):
+        raise error
+
+    return fault
+
+
+def file_of(folder, session_id):
+    return folder / f"{key_of(session_id)}.journal"

@@ -1,1 +1,1 @@
-"""The networks, and what makes them fast: attention kernels, compilation and quantisation."""
+"""The networks."""

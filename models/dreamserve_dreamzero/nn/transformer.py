@@ -139,7 +139,7 @@ class Transformer(nn.Module):
     def embed_context(self, text: Tensor, image: Tensor) -> list[Context]:
         """(B, 512, text width) and (257, image width) -> each layer's keys and values."""
         text, image = self.text_embedding(text), self.image_embedding(image[None])
-        return [block.cross_attn.project(text, image) for block in self.layers]
+        return [layer.cross_attn.project(text, image) for layer in self.layers]
 
     def embed_video(self, latents: Tensor) -> Tensor:
         """(C, frames, h, w) -> (tokens, D), in patches of 2 by 2."""
@@ -157,12 +157,12 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """(T, D) -> (B, T, D). A commit ends at the last layer's keys and values, and its result means nothing."""
         x, own = tokens.repeat(history.branches, 1, 1), slice(history.tokens, None)
-        for layer, block in enumerate(self.layers):
-            keys, values = history.with_room(layer, len(tokens))
-            queries = block.before_attention(x, time, rotary, keys[:, own], values[:, own])
-            if commit and block is self.layers[-1]:
+        for index, layer in enumerate(self.layers):
+            keys, values = history.with_room(index, len(tokens))
+            queries = layer.before_attention(x, time, rotary, keys[:, own], values[:, own])
+            if commit and layer is self.layers[-1]:
                 break
-            x = block.after_attention(x, attend(queries, keys, values, self.sizes.heads), time, context[layer])
+            x = layer.after_attention(x, attend(queries, keys, values, self.sizes.heads), time, context[index])
         return x
 
     def video_flow(self, x: Tensor, time_embedding: Tensor, latent_size: tuple[int, ...]) -> Tensor:

@@ -135,8 +135,8 @@ class Transformer(nn.Module):
     def project_text(self, text: Tensor, into: list[Context]) -> None:
         """(B, 512, text width) -> each layer's keys and values."""
         embedded = self.text_embedder(text)
-        for block, context in zip(self.layers, into, strict=True):
-            block.attn2.project(embedded, context)
+        for layer, context in zip(self.layers, into, strict=True):
+            layer.attn2.project(embedded, context)
 
     def forward(
         self,
@@ -155,11 +155,11 @@ class Transformer(nn.Module):
         """
         x, modulation = modality.embed(tokens).repeat(history.branches, 1, 1), time[:6]
         own = slice(history.tokens, history.tokens + len(tokens))
-        for layer, block in enumerate(self.layers):
-            keys, values = history.with_room(layer, len(tokens) + following)
-            queries = block.before_attention(x, modulation, rotary, keys[:, own], values[:, own])
-            if commit and block is self.layers[-1]:
+        for index, layer in enumerate(self.layers):
+            keys, values = history.with_room(index, len(tokens) + following)
+            queries = layer.before_attention(x, modulation, rotary, keys[:, own], values[:, own])
+            if commit and layer is self.layers[-1]:
                 return None
-            x = block.after_attention(x, attend(queries, keys, values, self.sizes.heads), modulation, context[layer])
+            x = layer.after_attention(x, attend(queries, keys, values, self.sizes.heads), modulation, context[index])
         shift, scale = self.scale_shift_table[:, None, None] + time[6]
         return modality.head(_modulate(x, shift, scale, self.sizes.eps))

@@ -102,7 +102,7 @@ def _probe(products: list[_Product], device: torch.device, kernel: str) -> str |
             x, weight = _operands(product, device)
             layer, expected = _layer(product, weight, kernel), F.linear(x, weight).float()
             error = ((layer(x) - expected).norm() / expected.norm()).item()
-        except RuntimeError as failure:
+        except (RuntimeError, ValueError) as failure:
             return f"cannot run on {device} ({one_line(failure)})"
         if not error < 2 * layer.rounding_error:
             return f"gives wrong products on {device}"
