@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 KEPT_OF_A_KIND = 40
 LINES_A_MINUTE = 30  # of a kind
 _REPEAT_SECONDS = 10  # within which the same event counts as one
-_MESSAGE_CHARACTERS = 1000
+_MESSAGE_CHARACTERS, _ADDRESS_CHARACTERS = 1000, 64
 _LINES = {
     "refused": (logging.WARNING, "refused a request from {who}: {message}"),
     "denied": (logging.WARNING, "refused a connection from {who}: {message}"),
@@ -49,6 +49,7 @@ class Events:
         address: str | None = None,
         trace: BaseException | None = None,
     ) -> None:
+        address = address and address[:_ADDRESS_CHARACTERS]  # a proxy on this machine passes on what its client says
         event = Event(kind, time.time(), message[:_MESSAGE_CHARACTERS], session_id, address)
         self._log(event, trace)
         if kind == "ended":

@@ -26,10 +26,13 @@ class RecordingFile:
     cut_short: bool = False  # it ends within an entry, as after a crash or during a write
     _offset: int = 0
     _last_step: int = -1
+    _last_was_damaged: bool = False
 
     @property
     def trouble(self) -> str | None:
-        return self.damage or (f"{self.path} is cut short, as by a crash, within an entry" if self.cut_short else None)
+        return self.damage or (
+            f"{self.path} is cut short within an entry, by a crash or by damage" if self.cut_short else None
+        )
 
     def read_on(self) -> None:
         """From where the last reading ended."""
@@ -66,10 +69,11 @@ class RecordingFile:
             if content and entry.step <= self._last_step:
                 raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")
         except Unreadable as error:
-            if self.damage:  # so the first was in a length, and where the next entry starts is not known
+            if self._last_was_damaged:  # so the first was in a length, and where the next entry starts is not known
                 raise
-            self.damage = str(error)
+            self.damage, self._last_was_damaged = self.damage or str(error), True
             return
+        self._last_was_damaged = False
         self.entries.append(entry)
         self._last_step = entry.step if content else self._last_step
 

@@ -113,12 +113,13 @@ class Recorder:
             except Exception as failure:
                 error = one_line(failure)
             is_step = entry["kind"] == "step"
-            if is_step and error and not self._error:
+            if header and error and not self._error:
                 log.error("steps are not being recorded: %s", error)
             with self._lock:
                 self._queued_bytes -= _weight(entry)
-                if is_step:
+                if header:  # a step, or the reset that its replay needs
                     self._error = error
+                if is_step:
                     self._dropped += error is not None
                     self._written += error is None
 

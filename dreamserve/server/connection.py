@@ -152,6 +152,8 @@ class Connection:
             session = table.sessions.get(key := key_of(session_id or ""))
             is_its_own = table.owner_of(key) in (None, self._owner)
             episode = session.journal.episode if session and is_its_own else None
+        if session_id:
+            self._engine.sessions.note_error(self._owner, session_id)
         self._service.events.add(kind, error, session_id, self._owner.address, trace)
         if episode and self._engine.recorder and self._defaults.record:
             self._engine.recorder.add_error(episode, kind, self._to_record, error)
@@ -201,6 +203,8 @@ class Connection:
         if not await self._engine.reset(self._owner, reset):
             ids = len(reset.session_ids or reset.env_ids or ())
             self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * ids
+        if self._last_step and key_of(self._last_step[0]) not in self._engine.sessions.table.sessions:
+            self._last_step = None  # an error after this belongs to no episode
         return form.pack(None, self._previous_ms)
 
     def _read_reset(self, message: Message, most_bytes: int) -> tuple[ResetRequest, ReplyForm] | None:

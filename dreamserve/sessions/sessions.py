@@ -180,6 +180,11 @@ class Sessions:
         await asyncio.gather(*filter(None, [self._end(key, _BY_OPERATOR, lost=True) for key in idle]))
         return [session.saved.result.session_id for session in idle.values()]
 
+    def note_error(self, owner: SessionOwner, session_id: str) -> None:
+        """A robot that commits has got its last chunk, then, and may have run it. That must not be sent again."""
+        if (session := self.table.sessions.get(key := key_of(session_id))) and self.table.owner_of(key) is owner:
+            self._note_received(key, session)
+
     def is_connected(self, key: str) -> bool:
         return self.table.owner_of(key) is not None
 
@@ -238,15 +243,21 @@ class Sessions:
         """For a prediction or a commit, which must continue its episode or be refused."""
         if start.loss == _IN_USE:
             self.table.claim(key).shared = True
-            raise Refusal(f"{_IN_USE}, and close a connection before sending its message again", "ownership")
+            raise Refusal(f"{_IN_USE}. The episode can now go on only on that connection, or be reset", "ownership")
         if (session := start.session) is None:
             raise order.no_episode(part, start.loss, robot)
         if start.retry:
             session.saved = order.before_its_prediction(session.saved)
             return start
-        session.chunk_was_run |= part.kind == "commit"
-        may_repeat = self.table.owner_of(key) is not owner and not session.chunk_was_run  # it may lack the reply
+        if part.kind == "commit":
+            self._note_received(key, session)
+        claim = self.table.claims.get(key, Claim())
+        may_repeat = claim.owner is not owner and claim.received != (session.journal.episode, session.journal.step)
         return replace(start, retry=order.check_order(part, session.saved, may_repeat, robot))
+
+    def _note_received(self, key: str, session: Session) -> None:
+        if session.saved.progress and session.saved.progress.expects == "commit":
+            self.table.claim(key).received = session.journal.episode, session.journal.step
 
     async def _recall(self, key: str, request: StepRequest) -> tuple[Session | None, str | None]:
         """The session from memory or disk, or else why it is lost, if it is."""
@@ -336,7 +347,8 @@ class Sessions:
         if line := self._lines.get(key):
             line.endings += 1
         if lost or key in self.table.claims:
-            self.table.claim(key).lost = lost
+            claim = self.table.claim(key)
+            claim.lost, claim.over_budget = lost, False
         return self._store.delete(key) if self._store and stored else None
 
     def _let_go(self, session: Session, why: str) -> None:

@@ -32,7 +32,6 @@ class Session:
     state: Mapping[str, np.ndarray]
     env_id: str | None
     restored: bool = False  # read from disk, and not stepped since
-    chunk_was_run: bool = False  # a commit has come for its last chunk, and did not succeed
     used_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -48,6 +47,8 @@ class Claim:
     shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
     lost: bool = False  # its history went without its robot asking
     over_budget: bool = False  # and it went for the journals' size
+    # The episode and step whose chunk its robot is known to have got, since it has sent something after it.
+    received: tuple[str, int] | None = None
     unnamed: bool = False  # it ends with its owner
     env_id: str | None = None  # of the last request that was accepted
     noted: set[str] = field(default_factory=set)  # what has been logged of its requests

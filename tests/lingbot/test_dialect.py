@@ -140,10 +140,13 @@ def test_on_one_connection_a_commit_that_equals_the_last_counts(server):
     assert [RUN.predict(ask, chunk, **QUICK)["session"]["step"] for chunk in (0, 1, 2, 2)] == [1, 2, 3, 4]
 
 
-def test_a_chunk_that_has_been_run_is_not_sent_again(server):
-    keys, robot = {"session_id": "has run"}, server.robot()
-    RUN.play(robot.ask, [0], **keys)
-    robot.refused(SECOND | keys)
+@pytest.mark.parametrize("wrong", [SECOND, FIRST | {"state": np.zeros(16)}], ids=["out of turn", "unreadable"])
+def test_a_chunk_that_has_been_run_is_not_sent_again_even_from_the_disk(serve, tmp_path, wrong):
+    server, keys = serve(TINY, embodiment=SMALL, state_dir=tmp_path, max_sessions=1), {"session_id": "has run"}
+    RUN.play((robot := server.robot()).ask, [0], **keys)
+    robot.refused(wrong | keys)
+    assert "commit that chunk first" in server.robot().refused(PREDICTION | keys)
+    server.robot().ask(RESET)
     assert "commit that chunk first" in server.robot().refused(PREDICTION | keys)
     RUN.play(server.robot().ask, [1], **keys)
 

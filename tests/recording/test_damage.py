@@ -98,3 +98,22 @@ def test_an_episodes_files_go_by_step_and_not_by_the_clock(tmp_path, droid, caps
     (tmp_path / "1.msgpack").write_bytes(b"".join(map(sealed, [header, second | {"time": first["time"] - 3600}])))
     assert [file.name for file in open_recording(tmp_path)[0].files] == ["2.msgpack", "1.msgpack"]
     assert replay(tmp_path, droid.url, None, 1e-4, None) == 0 and "steps: 2;" in capsys.readouterr().out
+
+
+def test_each_damaged_step_costs_only_itself(tmp_path):
+    header, step, *_ = items_of(FORMAT_2)
+    steps = [sealed(step | {"step": number}) for number in range(1, 7)]
+    for index in (1, 3):
+        steps[index] = flipped(steps[index], 4 * len(steps[index]))
+    (tmp_path / "x.msgpack").write_bytes(b"".join([sealed(header), *steps]))
+    assert [entry.step for entry in open_recording(tmp_path, lambda _: None)[0].entries] == [1, 3, 5, 6]
+
+
+def test_a_refusal_after_a_reset_is_not_blamed_on_the_episode_before(serve, chunks, tmp_path):
+    server = serve(record=tmp_path, steps="0")
+    robot = server.robot()
+    robot.ask(chunks.requests[0])
+    robot.reset()
+    robot.refused({"prompt": "and nothing else"})
+    server.stop()
+    assert [entry.kind for entry in open_recording(tmp_path)[0].entries] == ["step"]
