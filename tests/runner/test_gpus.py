@@ -120,11 +120,11 @@ def test_each_rank_touches_only_its_own_gpu_and_nccl_is_counted_until_it_has_sta
 
 
 def test_shared_memory_is_sized_from_the_host_and_nothing_is_offloaded(cuda, monkeypatch):
-    cuda.name, cuda.is_integrated = "GB10", True
+    cuda.name, cuda.is_integrated = "NVIDIA GB10", True
     monkeypatch.setattr(machine, "host_memory", lambda: 115 * GIB)
     spark = inspect_machine(("cuda",))
     monkeypatch.undo()
-    assert spark == Machine((torch.device("cuda", 0),), "shared", "GB10", 99 * GIB)
+    assert spark == Machine((torch.device("cuda", 0),), "shared", "NVIDIA GB10", 99 * GIB)
     policy, config = open_model("random-14b"), make_config("random-14b")
     roomy, crowded = (make_plan(policy, config, replace(spark, memory_bytes=gib * GIB)) for gib in (99, 50))
     assert roomy.pool_blocks == 4 * 14 and roomy.placement.shared_memory
