@@ -16,7 +16,7 @@ from dreamserve.engine.engine import Engine
 from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.app import create_app
-from dreamserve.server.listener import address_of, start_listening
+from dreamserve.server.listener import address_of, start_listening, uvicorn_settings
 from dreamserve.server.service import Service
 from dreamserve.server.transport import Peer
 
@@ -38,13 +38,7 @@ class Server(uvicorn.Server):
                 # Pings keep the path open and let TCP find a peer that is gone. A late pong closes nothing.
                 ws_ping_interval=20,
                 ws_ping_timeout=None,
-                ssl_certfile=config.tls_cert,
-                ssl_keyfile=config.tls_key,
-                lifespan="off",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                timeout_graceful_shutdown=3,
+                **uvicorn_settings(config),
             )
         )
         self.engine, self.service = engine, service

@@ -80,3 +80,16 @@ def start_listening(listener: socket.socket) -> None:
         listener.listen(2048)
     except OSError as error:
         raise StartupError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from error
+
+
+def uvicorn_settings(config: Config) -> dict[str, Any]:
+    """Those that the model's server and the viewer share."""
+    return {
+        "ssl_certfile": config.tls_cert,
+        "ssl_keyfile": config.tls_key,
+        "lifespan": "off",
+        "log_config": None,
+        "log_level": "warning",
+        "access_log": False,
+        "timeout_graceful_shutdown": 3,
+    }

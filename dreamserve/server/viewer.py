@@ -14,7 +14,7 @@ from dreamserve.config import Config
 from dreamserve.events import Events
 from dreamserve.recording.library import Library
 from dreamserve.server.access import Access
-from dreamserve.server.listener import address_of, open_port, start_listening
+from dreamserve.server.listener import address_of, open_port, start_listening, uvicorn_settings
 from dreamserve.server.page.recorded import RecordedSource
 from dreamserve.server.page.routes import page_routes
 
@@ -35,13 +35,7 @@ class Viewer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 ws="none",
-                ssl_certfile=config.tls_cert,
-                ssl_keyfile=config.tls_key,
-                lifespan="off",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                timeout_graceful_shutdown=3,
+                **uvicorn_settings(config),
             )
         )
         self.library, self._listener = library, listener

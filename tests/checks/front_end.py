@@ -5,9 +5,6 @@ and the clients share this machine's cores with the front end, so its own CPU ti
 """
 
 import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +14,7 @@ from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
 from dreamserve_dreamzero.untrained import UntrainedPolicy, random_14b
 from tests.support.episodes import ROOT
-from tests.support.namespace import enter_loopback, unshare_command
+from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process
 
 ROBOTS, STEPS, ROUNDS = 8, 24, 5
@@ -71,12 +68,7 @@ def measure(folder):
 
 
 def main():
-    if sys.argv[1:] == ["inside"]:
-        enter_loopback()
-        with tempfile.TemporaryDirectory() as folder:
-            return measure(folder)
-    unshare = unshare_command() or sys.exit("this check starts Ray, and no network namespace can be made for it")
-    sys.exit(subprocess.run([*unshare, sys.executable, "-m", __spec__.name, "inside"]).returncode)
+    run_check_in_namespace(__spec__.name, measure)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,7 @@ are only shown.
 import json
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -25,7 +23,7 @@ from dreamserve_lingbot import journal as journals
 from dreamserve_lingbot.policy import random_lingbot
 from tests.support.episodes import ROOT
 from tests.support.lingbot import drawn_actions, drawn_picture
-from tests.support.namespace import enter_loopback, unshare_command
+from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process
 
 EPISODES, EARLY, LATE, AROUND = 3, 10, 50, range(-2, 3)
@@ -160,12 +158,7 @@ def measure(folder):
 def main():
     if sys.argv[1:2] == ["metered"]:
         return serve_metered(sys.argv[2], sys.argv[3:])
-    if sys.argv[1:] == ["inside"]:
-        enter_loopback()
-        with tempfile.TemporaryDirectory() as folder:
-            return measure(folder)
-    unshare = unshare_command() or sys.exit("this check starts Ray, and no network namespace can be made for it")
-    sys.exit(subprocess.run([*unshare, sys.executable, "-m", __spec__.name, "inside"]).returncode)
+    run_check_in_namespace(__spec__.name, measure)
 
 
 if __name__ == "__main__":

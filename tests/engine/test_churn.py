@@ -31,10 +31,7 @@ def one_window(request):
 @pytest.fixture
 def server(one_window):
     yield one_window
-    one_window.robots.close()
-    wait_for(lambda: one_window.status()["connections"] == 0)
-    one_window.json("/v1/sessions?idle_seconds=0", "DELETE")
-    assert one_window.blocks_held() == 0 and one_window.http("/health")[0] == 200
+    one_window.clear()
 
 
 def run_example(name, *arguments):

@@ -13,7 +13,7 @@ from dreamserve.runner.plan import make_plan
 from tests.support.checkpoints import open_model
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
 from tests.support.robots import ServerSaid
-from tests.support.servers import make_config, serving, wait_for
+from tests.support.servers import make_config, serving
 
 PATIENCE = 4 * 3600  # enough for a download
 CAP, RUN = Config().max_sessions, sliding()  # the small robot has RoboTwin's cameras and chunks
@@ -31,10 +31,7 @@ def one_window(request):
 @pytest.fixture
 def server(one_window):
     yield one_window
-    one_window.robots.close()
-    wait_for(lambda: one_window.status()["connections"] == 0)
-    one_window.json("/v1/sessions?idle_seconds=0", "DELETE")
-    assert one_window.blocks_held() == 0 and one_window.http("/health")[0] == 200
+    one_window.clear()
 
 
 def test_episode_after_episode_on_one_socket_holds_one_session(server):

@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -34,6 +35,16 @@ def enter_loopback():
         flags = struct.unpack("16sH14x", fcntl.ioctl(handle, _SIOCSIFFLAGS - 1, struct.pack("16sH14x", b"lo", 0)))[1]
         assert not flags & _IFF_UP, "this is not a fresh network namespace"
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", _IFF_UP))
+
+
+def run_check_in_namespace(module, measure):
+    """As a check's `main`: starts `module` again in a namespace, and there calls `measure` with a scratch folder."""
+    if sys.argv[1:] == ["inside"]:
+        enter_loopback()
+        with tempfile.TemporaryDirectory() as folder:
+            return measure(folder)
+    unshare = unshare_command() or sys.exit("this check starts Ray, and no network namespace can be made for it")
+    sys.exit(subprocess.run([*unshare, sys.executable, "-m", module, "inside"]).returncode)
 
 
 def in_namespace(test):

@@ -88,6 +88,13 @@ class Running:
         self.thread.join(PATIENCE)
         self.engine.close()
 
+    def clear(self):
+        """Close the robots and end every session, and assert that the server is as it started."""
+        self.robots.close()
+        wait_for(lambda: self.status()["connections"] == 0)
+        self.json("/v1/sessions?idle_seconds=0", "DELETE")
+        assert self.blocks_held() == 0 and self.http("/health")[0] == 200
+
     def hang_up(self, robot):
         """Close a robot's socket, and wait until the server has seen it."""
         before = self.status()["connections"]
