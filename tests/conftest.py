@@ -80,6 +80,12 @@ def lingering(monkeypatch):
 
 
 @pytest.fixture
+def new_machine(monkeypatch, tmp_path):
+    """One on which no kernel has been timed."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+
+
+@pytest.fixture
 def chunks():
     from tests.support.episodes import episode
 

@@ -1,9 +1,8 @@
 """Attention, and the choice of its kernel. GPUs differ in which is the fastest, and kernels in how they round."""
 
-import statistics
 import warnings
 from contextlib import AbstractContextManager
-from time import perf_counter
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dreamserve.choices import choose_once
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
+from dreamserve_wan.timing import clearly_fastest, gpu_name, median_seconds
 
 KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -20,7 +20,6 @@ KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_MARGIN = 0.9  # a later kernel must win clearly, so that machines of one kind agree
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
@@ -43,13 +42,8 @@ def choose_kernel(asked: str | None, heads: int, width: int, shape: tuple[int, i
     def seconds(kernel: str, queries: int, keys: int) -> float:
         q = torch.randn(2, queries, width, device=device, dtype=dtype)
         k = torch.randn(keys, 2, width, device=device, dtype=dtype).transpose(0, 1)  # as a history lies in the pool
-        runs = []
         with sdpa_kernel(KERNELS[kernel]), warnings.catch_warnings(action="ignore"):
-            for _ in range(9):
-                start = perf_counter()
-                attend(q, k, k, heads)[0, 0, 0].item()
-                runs.append(perf_counter() - start)
-        return statistics.median(runs)
+            return median_seconds(partial(attend, q, k, k, heads))
 
     def runs(kernel: str) -> bool:
         try:
@@ -68,11 +62,8 @@ def choose_kernel(asked: str | None, heads: int, width: int, shape: tuple[int, i
         return candidates[0]
 
     def fastest() -> str:
-        times = {kernel: seconds(kernel, *shape) for kernel in candidates}
-        return next(kernel for kernel in candidates if _MARGIN * times[kernel] <= min(times.values()))
+        return clearly_fastest({kernel: seconds(kernel, *shape) for kernel in candidates})
 
-    name = (
-        f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}" if device.type == "cuda" else device.type
-    )
+    name = gpu_name(device) or device.type
     question = f"attention on {name} in {dtype}, {heads} heads, width {width}, {shape[0]} by {shape[1]} tokens"
     return choose_once(question, candidates, fastest)

@@ -10,14 +10,11 @@ from torch.nn.attention import SDPBackend
 
 from dreamserve.choices import choices_file, choose_once
 from dreamserve.errors import StartupError
-from dreamserve_wan import attention
+from dreamserve_wan import attention, timing
 from tests.support.checkpoints import make_runner, run_alone
 from tests.support.episodes import DROID
 
-
-@pytest.fixture(autouse=True)
-def new_machine(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("new_machine")
 
 
 def enabled_kernels():
@@ -37,7 +34,7 @@ def speeds(monkeypatch):
         return queries
 
     monkeypatch.setattr(attention, "attend", attend)
-    monkeypatch.setattr(attention, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
     return seconds
 
 

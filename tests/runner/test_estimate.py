@@ -158,8 +158,9 @@ def test_what_a_gpu_cannot_do_is_refused_before_any_download(capsys, monkeypatch
     monkeypatch.setattr(start, "inspect_machine", lambda *_, rank: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     start.check_fit(droid(), make_config(DROID))
-    with pytest.raises(StartupError, match=r"A100 has 8\.0; use --dtype bfloat16"):
-        start.check_fit(droid(), make_config(DROID, dtype="fp8"))
+    for dtype in ("fp8", "nvfp4"):
+        with pytest.raises(StartupError, match=rf"{dtype} needs .*A100 has 8\.0; use --dtype bfloat16$"):
+            start.check_fit(droid(), make_config(DROID, dtype=dtype))
 
 
 def test_a_family_that_cannot_be_counted_gets_no_estimate(capsys, monkeypatch):

@@ -7,16 +7,12 @@ from torch import nn
 from dreamserve.choices import choices_file
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
+from dreamserve_wan import timing
 from dreamserve_wan.quantization import nvfp4, tuning
 from dreamserve_wan.quantization.linears import quantize_linears
 from tests.support.checkpoints import needs_cpu_fp8
 
-pytestmark = needs_cpu_fp8
-
-
-@pytest.fixture(autouse=True)
-def new_machine(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+pytestmark = [needs_cpu_fp8, pytest.mark.usefixtures("new_machine")]
 
 
 @pytest.fixture
@@ -40,16 +36,16 @@ def card(monkeypatch):
     timed(torch, "_scaled_mm", lambda x, weight, scale, *_: "row-wise" if scale.ndim else "tensor-wise")
     timed(nvfp4, "multiply", lambda *_: "nvfp4")
     timed(tuning.F, "linear", lambda *_: "bfloat16")
-    monkeypatch.setattr(tuning, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(tuning, "_gpu_name", lambda _: "a card")
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(tuning, "gpu_name", lambda _: "a card")
     return card
 
 
-def tune(precision, rows=70, device="cpu", compile=True):
+def tune(precision, rows=70, compile=True):
     """The FP8 kernel that is reported, which must be the one that the layer will use."""
     module = nn.ModuleDict({"qkv": nn.Linear(128, 96, device="meta"), "out": nn.Linear(256, 64, device="meta")})
     quantize_linears(module, precision, ("qkv",))
-    placement = Placement(torch.device(device), torch.bfloat16, compile=compile, **{precision: True})
+    placement = Placement(torch.device("cpu"), torch.bfloat16, compile=compile, **{precision: True})
     assert tuning.tune_linears(module, rows, placement) == {"fp8": module.qkv.kernel}
     return module.qkv.kernel
 
@@ -107,11 +103,3 @@ def test_nvfp4_is_refused_where_the_scales_are_read_in_another_order(monkeypatch
     monkeypatch.setattr(nvfp4, "multiply", misread)
     with pytest.raises(StartupError, match=r"nvfp4 gives wrong products on cpu.*--dtype fp8"):
         tune("nvfp4")
-
-
-@pytest.mark.parametrize(("name", "major", "remedy"), [("H100", 9, "fp8 or bfloat16"), ("A100", 8, "bfloat16")])
-def test_nvfp4_is_refused_on_a_gpu_older_than_blackwell(monkeypatch, name, major, remedy):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-    with pytest.raises(StartupError, match=f"needs a Blackwell.*{name} has {major}.0; use --dtype {remedy}$"):
-        tune("nvfp4", device="cuda")

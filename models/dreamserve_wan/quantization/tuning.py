@@ -1,10 +1,8 @@
 """Tries a model's quantised products on the device: refuses what is wrong, takes what is fast, and says if none is."""
 
 import logging
-import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -17,10 +15,9 @@ from dreamserve.policy import Placement
 from dreamserve_wan.quantization import fp8
 from dreamserve_wan.quantization.base import QuantizedLinear
 from dreamserve_wan.quantization.linears import QUANTIZED
+from dreamserve_wan.timing import clearly_fastest, gpu_name, median_seconds
 
 log = logging.getLogger(__name__)
-
-_MARGIN = 0.9  # to count as faster: machines of one kind should agree, and quantising the activations takes time too
 
 
 class _Product(NamedTuple):
@@ -38,7 +35,7 @@ def tune_linears(module: nn.Module, rows: int, placement: Placement) -> dict[str
     device, layers = placement.device, [layer for layer in module.modules() if isinstance(layer, QuantizedLinear)]
     if not layers or device.type == "meta":
         return {}
-    name = _gpu_name(device)
+    name = gpu_name(device)
     if name:
         products = sorted({_Product(layer.precision, rows, layer.in_features, layer.out_features) for layer in layers})
     else:  # the real shapes would take a CPU minutes
@@ -46,8 +43,9 @@ def tune_linears(module: nn.Module, rows: int, placement: Placement) -> dict[str
     in_fp8 = [product for product in products if product.precision == "fp8"]
     in_nvfp4 = [product for product in products if product.precision == "nvfp4"]
 
-    if in_nvfp4:
-        _check_nvfp4(in_nvfp4, device)
+    if fault := _probe(in_nvfp4, device, ""):
+        remedy = "install a build of torch that was made for this GPU, or use --dtype fp8 or bfloat16"
+        raise StartupError(f"nvfp4 {fault}; {remedy}")
     kernels = _working_fp8_kernels(in_fp8, device)
     kernel = kernels[0]
     if name and in_fp8 and len(kernels) > 1:
@@ -67,22 +65,6 @@ def tune_linears(module: nn.Module, rows: int, placement: Placement) -> dict[str
     if slow and placement.rank == 0:
         log.warning("%s is no faster than bfloat16 %s", placement.precision, slow)
     return {"fp8": kernel} if in_fp8 else {}
-
-
-def _gpu_name(device: torch.device) -> str | None:
-    """With torch's version, since its builds bring other kernels."""
-    return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}" if device.type == "cuda" else None
-
-
-def _check_nvfp4(products: list[_Product], device: torch.device) -> None:
-    remedy = "use --dtype fp8 or bfloat16"
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (10, 0):
-        raise StartupError(
-            f"nvfp4 needs a Blackwell GPU (compute capability 10.0 or more), and {torch.cuda.get_device_name(device)} "
-            f"has {capability[0]}.{capability[1]}; {remedy if capability >= (8, 9) else 'use --dtype bfloat16'}"
-        )
-    if fault := _probe(products, device, ""):
-        raise StartupError(f"nvfp4 {fault}; install a build of torch that was made for this GPU, or {remedy}")
 
 
 def _working_fp8_kernels(products: list[_Product], device: torch.device) -> list[str]:
@@ -111,8 +93,7 @@ def _probe(products: list[_Product], device: torch.device, kernel: str) -> str |
 
 def _fastest_fp8_kernel(name: str, products: list[_Product], device: torch.device, kernels: list[str]) -> str:
     def measure() -> str:
-        times = {kernel: _quantized_seconds(products, device, kernel) for kernel in kernels}
-        return next(kernel for kernel in kernels if _MARGIN * times[kernel] <= min(times.values()))
+        return clearly_fastest({kernel: _quantized_seconds(products, device, kernel) for kernel in kernels})
 
     return choose_once(f"fp8 on {name}, {_describe(products)}", kernels, measure)
 
@@ -121,8 +102,8 @@ def _beats_bfloat16(name: str, products: list[_Product], placement: Placement, k
     device, precision = placement.device, placement.precision
 
     def measure() -> str:
-        plain = sum(_seconds(partial(F.linear, *_operands(product, device))) for product in products)
-        return precision if _quantized_seconds(products, device, kernel) < _MARGIN * plain else "bfloat16"
+        plain = sum(median_seconds(partial(F.linear, *_operands(product, device))) for product in products)
+        return clearly_fastest({"bfloat16": plain, precision: _quantized_seconds(products, device, kernel)})
 
     question = f"{precision} ({kernel}) or bfloat16 on {name}, {_describe(products)}"
     return choose_once(question, [precision, "bfloat16"], measure) == precision
@@ -136,17 +117,8 @@ def _quantized_seconds(products: list[_Product], device: torch.device, kernel: s
     total = 0.0
     for product in products:
         x, weight = _operands(product, device)
-        total += _seconds(_layer(product, weight, kernel).bare_product(x))
+        total += median_seconds(_layer(product, weight, kernel).bare_product(x))
     return total
-
-
-def _seconds(run: Callable[[], Tensor]) -> float:
-    runs = []
-    for _ in range(9):
-        start = perf_counter()
-        run()[0, 0].item()
-        runs.append(perf_counter() - start)
-    return statistics.median(runs)
 
 
 def _operands(product: _Product, device: torch.device) -> Iterable[Tensor]:
