@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
-from dreamserve_dreamzero.checkpoint.lora import merge
+from dreamserve_dreamzero.checkpoint.lora import LoraLinear, merge
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters
@@ -26,6 +26,7 @@ from dreamserve_wan.attention import choose_kernel, preferring
 from dreamserve_wan.compilation import Compiler
 from dreamserve_wan.layers import wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
+from dreamserve_wan.noise import seeded_noise
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.quantization.linears import QUANTIZED
 from dreamserve_wan.quantization.tuning import tune_linears
@@ -37,7 +38,7 @@ class DreamZero(Model):
     def __init__(self, spec: ModelSpec, placement: Placement, options: ModelOptions) -> None:
         self._variants, self._sizes = spec.variants, spec.sizes
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
-        self._cpu_noise, dry = options.noise == "cpu" or device.type != "cuda", options.dry
+        self._seeded_noise, dry = partial(seeded_noise, placement, options), options.dry
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
         window, sizes = self._variants[None].window, self._sizes.transformer
         # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
@@ -53,7 +54,8 @@ class DreamZero(Model):
         self._load(spec, placement, dry)
         if wants_pairs_apart(device):
             for layer in self.network.transformer.layers:
-                layer.self_attn.separate_pairs(sizes.dim // sizes.heads)
+                qkv = layer.self_attn.qkv
+                layer.self_attn.separate_pairs(sizes.dim // sizes.heads, qkv.ups if isinstance(qkv, LoraLinear) else ())
         self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, spec.tokenize)).to(device)
         self._positions = {
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
@@ -172,15 +174,9 @@ class DreamZero(Model):
         return pixels.to(self._dtype).transpose(0, 1)
 
     def _noise(self, window: Window, horizon: int, seed: int) -> tuple[Tensor, Tensor]:
-        # A CPU draws float32 whatever the model's dtype, since its bfloat16 numbers change between releases of torch.
-        device, dtype = (torch.device("cpu"), torch.float32) if self._cpu_noise else (self._device, self._dtype)
-
-        def draw(*shape: int) -> Tensor:
-            generator = torch.Generator(device).manual_seed(seed)
-            return torch.randn(shape, generator=generator, device=device, dtype=dtype).to(self._device)
-
-        video = draw(self._sizes.vae.channels, window.chunk_frames, *window.latent_size)
-        return video, draw(horizon, self._sizes.transformer.action_dim)
+        """The video's and the actions', each from the start of the seed, as NVIDIA draws them."""
+        video = self._seeded_noise(seed)(self._sizes.vae.channels, window.chunk_frames, *window.latent_size)
+        return video, self._seeded_noise(seed)(horizon, self._sizes.transformer.action_dim)
 
     def _decode(self, encoded: Tensor, predicted: Tensor) -> np.ndarray:
         """The present frame and the predicted ones. The decoder is causal, so it is given the observed frames first."""

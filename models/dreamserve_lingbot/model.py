@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ from dreamserve_lingbot.robot.embodiment import Embodiment
 from dreamserve_lingbot.sampling import Schedule, action_schedule, video_schedule
 from dreamserve_wan.attention import choose_kernel, preferring
 from dreamserve_wan.compilation import Compiler
-from dreamserve_wan.layers import wants_pairs_apart
+from dreamserve_wan.layers import patches, wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
+from dreamserve_wan.noise import seeded_noise
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.quantization.tuning import tune_linears
 
@@ -38,7 +40,7 @@ class LingBot(Model):
     ) -> None:
         self._layout, self._embodiment, self._defaults = layout, layout.embodiment, defaults
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
-        self._cpu_noise = options.noise == "cpu" or device.type != "cuda"
+        self._seeded_noise = partial(seeded_noise, placement, options)
         sizes, embodiment = layout.sizes, layout.embodiment
         shape = embodiment.video_tokens, embodiment.cached_chunks * embodiment.chunk_tokens
         self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
@@ -109,7 +111,7 @@ class LingBot(Model):
 
     def _commit(self, chunk: int, cache: Cache, latents: Tensor, actions: Tensor) -> None:
         self.passes.set_chunk(chunk)
-        for kind, tokens in zip(self.passes.of_commit(chunk), (_patches(latents), actions), strict=True):
+        for kind, tokens in zip(self.passes.of_commit(chunk), (patches(latents), actions), strict=True):
             self.passes.run(kind, cache, tokens)
 
     def _rebuild(self, journal: Arrays, cache: Cache, lease: Lease) -> None:
@@ -140,7 +142,7 @@ class LingBot(Model):
         denoise_video, imagine, denoise_actions = passes.of_prediction(chunk, video.branches, actions.branches)
         passes.set_chunk(chunk)
         with lease.stage("imagine"):
-            x, known = _patches(x), x[:0] if first is None else _patches(first)
+            x, known = patches(x), x[:0] if first is None else patches(first)
             for step, time in enumerate(times[0]):
                 lease.yield_point()
                 if given:
@@ -178,21 +180,9 @@ class LingBot(Model):
 
     def _noise(self, seed: int) -> tuple[Tensor, Tensor]:
         """(C, F, h, w) and (F * A, channels), in float32."""
-        # A CPU draws float32 whatever the model's dtype, since its bfloat16 numbers change between releases of torch.
-        device, dtype = (torch.device("cpu"), torch.float32) if self._cpu_noise else (self._device, self._dtype)
-        generator, embodiment = torch.Generator(device).manual_seed(seed), self._embodiment
-
-        def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device=device, dtype=dtype).to(self._device).float()
-
+        draw, embodiment = self._seeded_noise(seed), self._embodiment
         video = draw(self.network.sizes.vae.channels, embodiment.frames, *embodiment.latent_size)
-        return video, draw(self._layout.sizes.action_dim, embodiment.action_tokens).T
-
-
-def _patches(latents: Tensor) -> Tensor:
-    """(C, F, h, w) -> (tokens, 4 C), by frame, row and column, each as (channel, row, column)."""
-    patches = latents.unflatten(2, (-1, 2)).unflatten(4, (-1, 2)).permute(1, 2, 4, 0, 3, 5)
-    return patches.reshape(-1, 4 * len(latents))
+        return video.float(), draw(self._layout.sizes.action_dim, embodiment.action_tokens).float().T
 
 
 def _as_input(flows: Tensor) -> Tensor:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, TransformerSizes
 from dreamserve_wan.attention import attend
 from dreamserve_wan.compilation import stored
 from dreamserve_wan.history import History
-from dreamserve_wan.layers import Rotary, TanhGelu, mlp, modulate, rotate, separate_pairs
+from dreamserve_wan.layers import Rotary, SelfAttention, TanhGelu, mlp, modulate, patches
 
 
 class Context(NamedTuple):
@@ -27,21 +26,6 @@ class Context(NamedTuple):
 
     def of(self, branches: slice) -> "Context":
         return self._replace(text_keys=self.text_keys[branches], text_values=self.text_values[branches])
-
-
-class SelfAttention(nn.Module):
-    def __init__(self, dim: int, eps: float) -> None:
-        super().__init__()
-        self.qkv = nn.Linear(dim, 3 * dim)
-        self.o = nn.Linear(dim, dim)
-        self.norm_q = nn.RMSNorm(dim, eps)
-        self.norm_k = nn.RMSNorm(dim, eps)
-
-    def separate_pairs(self, head_width: int) -> None:
-        """Once, when the weights and the adapters have been loaded."""
-        by_row = [*self.qkv.parameters(), *(self.qkv.ups if isinstance(self.qkv, LoraLinear) else ())]
-        for rows in (self.norm_q.weight, self.norm_k.weight, *(part for qkv in by_row for part in qkv.chunk(3)[:2])):
-            separate_pairs(rows, head_width)
 
 
 class CrossAttention(nn.Module):
@@ -82,12 +66,8 @@ class TransformerLayer(nn.Module):
         self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, TanhGelu())
 
     def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
-        """Returns the queries, and fills `keys` and `values`: the pass's own rows, and not the pool around them."""
         shift, scale = self.modulation[:2] + time[:2]
-        q, k, v = self.self_attn.qkv(modulate(x, shift, scale, self.eps)).chunk(3, -1)
-        keys.copy_(rotate(self.self_attn.norm_k(k), rotary))
-        values.copy_(v)
-        return rotate(self.self_attn.norm_q(q), rotary)
+        return self.self_attn.project(modulate(x, shift, scale, self.eps), rotary, keys, values)
 
     def after_attention(self, x: Tensor, attended: Tensor, time: Tensor, context: Context) -> Tensor:
         attention_gate, shift, scale, ffn_gate = self.modulation[2:] + time[2:]
@@ -143,8 +123,7 @@ class Transformer(nn.Module):
 
     def embed_video(self, latents: Tensor) -> Tensor:
         """(C, frames, h, w) -> (tokens, D), in patches of 2 by 2."""
-        patches = latents.unflatten(2, (-1, 2)).unflatten(4, (-1, 2)).permute(1, 2, 4, 0, 3, 5)
-        return self.patch_embedding(patches.reshape(-1, 4 * len(latents)))
+        return self.patch_embedding(patches(latents))
 
     def forward(
         self,
@@ -169,6 +148,6 @@ class Transformer(nn.Module):
         """(B, video tokens, D) -> (B, C, frames, h, w)."""
         shift, scale = self.head_modulation + time_embedding
         height, width = latent_size
-        patches = self.head(modulate(x, shift, scale, self.sizes.eps))
-        grid = patches.view(len(x), -1, height // 2, width // 2, 2, 2, self.sizes.out_channels)
+        flows = self.head(modulate(x, shift, scale, self.sizes.eps))
+        grid = flows.view(len(x), -1, height // 2, width // 2, 2, 2, self.sizes.out_channels)
         return grid.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(x), self.sizes.out_channels, -1, height, width)

@@ -26,7 +26,8 @@ _TRANSFORMER_NAMES = {
     r"_embedder\.2": "_embedder.linear_2",
     r"ffn\.0": "ffn.net.0.proj",
     r"ffn\.2": "ffn.net.2",
-    r"to_out": "to_out.0",
+    r"\.q\.": ".to_q.",
+    r"\.o\.": ".to_out.0.",
 }
 
 

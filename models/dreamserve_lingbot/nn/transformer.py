@@ -13,7 +13,7 @@ from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
 from dreamserve_wan.attention import attend
 from dreamserve_wan.compilation import stored
 from dreamserve_wan.history import History
-from dreamserve_wan.layers import Rotary, TanhGelu, angles, mlp, rotate, separate_pairs
+from dreamserve_wan.layers import Rotary, SelfAttention, TanhGelu, angles, mlp
 
 
 class Context(NamedTuple):
@@ -37,28 +37,13 @@ def _add_gated(x: Tensor, change: Tensor, gate: Tensor) -> Tensor:
     return torch.addcmul(_by_frame(x, len(gate)), _by_frame(change, len(gate)), gate).flatten(1, 2).to(x.dtype)
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, dim: int, eps: float) -> None:
-        super().__init__()
-        self.qkv = nn.Linear(dim, 3 * dim)
-        self.to_out = nn.Linear(dim, dim)
-        self.norm_q = nn.RMSNorm(dim, eps)
-        self.norm_k = nn.RMSNorm(dim, eps)
-
-    def separate_pairs(self, head_width: int) -> None:
-        """Once, when the weights have been loaded."""
-        queries_and_keys = [part for rows in self.qkv.parameters() for part in rows.chunk(3)[:2]]
-        for rows in (self.norm_q.weight, self.norm_k.weight, *queries_and_keys):
-            separate_pairs(rows, head_width)
-
-
 class CrossAttention(nn.Module):
     def __init__(self, dim: int, heads: int, eps: float) -> None:
         super().__init__()
         self.heads = heads
-        self.to_q = nn.Linear(dim, dim)
+        self.q = nn.Linear(dim, dim)
         self.kv = nn.Linear(dim, 2 * dim)
-        self.to_out = nn.Linear(dim, dim)
+        self.o = nn.Linear(dim, dim)
         self.norm_q = nn.RMSNorm(dim, eps)
         self.norm_k = nn.RMSNorm(dim, eps)
 
@@ -68,7 +53,7 @@ class CrossAttention(nn.Module):
         into.values.copy_(values)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.to_out(attend(self.norm_q(self.to_q(x)), context.keys, context.values, self.heads))
+        return self.o(attend(self.norm_q(self.q(x)), context.keys, context.values, self.heads))
 
 
 class TransformerLayer(nn.Module):
@@ -84,16 +69,13 @@ class TransformerLayer(nn.Module):
         self.ffn = mlp(sizes.dim, sizes.ffn_dim, sizes.dim, TanhGelu())
 
     def before_attention(self, x: Tensor, time: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
-        """Returns the queries, and fills `keys` and `values`. `time` is (6, F, 1, D) float32."""
+        """`time` is (6, F, 1, D) float32."""
         shift, scale = self.scale_shift_table[:2, None, None] + time[:2]
-        q, k, v = self.attn1.qkv(_modulate(x, shift, scale, self.eps)).chunk(3, -1)
-        keys.copy_(rotate(self.attn1.norm_k(k), rotary))
-        values.copy_(v)
-        return rotate(self.attn1.norm_q(q), rotary)
+        return self.attn1.project(_modulate(x, shift, scale, self.eps), rotary, keys, values)
 
     def after_attention(self, x: Tensor, attended: Tensor, time: Tensor, context: Context) -> Tensor:
         attention_gate, shift, scale, ffn_gate = self.scale_shift_table[2:, None, None] + time[2:]
-        x = stored(_add_gated(x, self.attn1.to_out(attended), attention_gate))
+        x = stored(_add_gated(x, self.attn1.o(attended), attention_gate))
         x = stored(x + self.attn2(self.norm2(x), context))
         return _add_gated(x, self.ffn(_modulate(x, shift, scale, self.eps)), ffn_gate)
 
