@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgpack
 import numpy as np
@@ -22,7 +22,7 @@ from dreamserve.robot import ActionField, Camera, CommitShape, Robot, StateField
 T = TypeVar("T")
 FORMAT = 2
 KIND = "dreamserve recording"
-_CHECKSUM_BYTES = 4
+_CHECKSUM_KEY, _CHECKSUM_BYTES = "crc32", 4
 
 
 class Unreadable(StartupError):
@@ -94,8 +94,20 @@ class Entry:
 
 def sealed(item: dict[str, Any]) -> bytes:
     """Packed, with a last key that holds the CRC-32 of all the bytes before its value's own."""
-    body = memoryview(pack(item | {"crc32": bytes(_CHECKSUM_BYTES)}))[:-_CHECKSUM_BYTES]
+    body = memoryview(pack(item | {_CHECKSUM_KEY: bytes(_CHECKSUM_BYTES)}))[:-_CHECKSUM_BYTES]
     return b"".join([body, zlib.crc32(body).to_bytes(_CHECKSUM_BYTES)])
+
+
+def end_of_next_seal(stream: BinaryIO, offset: int) -> int | None:
+    """The first end of a map from `sealed` after this offset, found without its lengths, which may be wrong."""
+    key = _CHECKSUM_KEY.encode()
+    size = len(key) + len(pack(bytes(_CHECKSUM_BYTES)))
+    offset = stream.seek(max(offset - size + 1, 0))
+    while len(piece := stream.read(1 << 20)) >= size:
+        if 0 <= (found := piece.find(key)) <= len(piece) - size:
+            return offset + found + size
+        offset = stream.seek(offset + len(piece) - size + 1)
+    return None
 
 
 def pose_of(robot: Robot, state: Mapping[str, np.ndarray]) -> list[float | None]:
@@ -111,7 +123,7 @@ def pose_of(robot: Robot, state: Mapping[str, np.ndarray]) -> list[float | None]
 def read_header(data: bytes, place: Place) -> Header:
     with _as_damage(place):
         item = msgpack.unpackb(data)
-        if isinstance(item, dict) and "crc32" in item:
+        if isinstance(item, dict) and _CHECKSUM_KEY in item:
             _verify(data)
         if not isinstance(item, dict) or item.get("kind") != KIND:
             raise Unreadable(f"{place.file} is not a dreamserve recording")

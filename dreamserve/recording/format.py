@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import msgpack
 
 from dreamserve.errors import StartupError
-from dreamserve.recording.entries import Entry, Header, Place, Unreadable, read_entry, read_header
+from dreamserve.recording.entries import Entry, Header, Place, Unreadable, end_of_next_seal, read_entry, read_header
 
 PATTERN = "########T######.######Z-".replace("#", "[0-9]") + "[0-9a-f]" * 8 + ".msgpack"  # not a renamed one
 _LARGEST_ENTRY = 256 << 20
+_MOST_MISSES = 64  # in a row: the rest of such a file is not worth searching
 
 
 @dataclass(eq=False)
@@ -26,13 +27,11 @@ class RecordingFile:
     cut_short: bool = False  # it ends within an entry, as after a crash or during a write
     _offset: int = 0
     _last_step: int = -1
-    _last_was_damaged: bool = False
+    _misses: int = 0  # since the last entry that could be read
 
     @property
     def trouble(self) -> str | None:
-        return self.damage or (
-            f"{self.path} is cut short within an entry, by a crash or by damage" if self.cut_short else None
-        )
+        return self.damage or (f"{self.path} ends within an entry, as after a crash" if self.cut_short else None)
 
     def read_on(self) -> None:
         """From where the last reading ended."""
@@ -41,39 +40,53 @@ class RecordingFile:
                 self._read(stream)
         except OSError as error:
             self.damage = self.damage or f"cannot read {self.path}: {error.strerror}"
-        except Unreadable as error:
-            self.damage = self.damage or str(error)
 
     def _read(self, stream: BinaryIO) -> None:
-        start = stream.seek(self._offset)
-        items = msgpack.Unpacker(stream, max_buffer_size=_LARGEST_ENTRY, read_size=1 << 20)
-        while True:
+        self.cut_short = False
+        while self._offset < stream.seek(0, os.SEEK_END) and self._misses < _MOST_MISSES:
+            place = Place(self.path, self._offset, 0)
             try:
-                items.skip()
-            except msgpack.OutOfData:
-                self.cut_short = stream.tell() > self._offset
-                return
-            except (ValueError, msgpack.UnpackException):
-                other = "" if self.header else ", or is not a dreamserve recording"
-                raise Unreadable(f"{Place(self.path, self._offset, 0)} is damaged{other}") from None
-            place = Place(self.path, self._offset, start + items.tell() - self._offset)
-            self._take(os.pread(stream.fileno(), place.size, place.offset), place)
-            self._offset += place.size
+                if (size := self._size_of_next(stream)) is None:
+                    self.cut_short = True
+                    return
+                place = replace(place, size=size)
+                self._take(os.pread(stream.fileno(), size, place.offset), place)
+            except Unreadable as error:
+                self.damage = self.damage or str(error)
+                if self.header is None or (following := self._after_damage(stream, place)) is None:
+                    return
+                self._offset, self._misses = following, self._misses + 1
+            else:
+                self._offset, self._misses = place.offset + size, 0
+
+    def _size_of_next(self, stream: BinaryIO) -> int | None:
+        """None if the file ends first. A length that runs past a checksum is wrong, and no sign of a crash."""
+        end = stream.seek(0, os.SEEK_END)
+        stream.seek(self._offset)
+        items = msgpack.Unpacker(stream, max_buffer_size=_LARGEST_ENTRY, read_size=1 << 18)
+        try:
+            items.skip()
+            return items.tell()
+        except msgpack.OutOfData:
+            if (seal := end_of_next_seal(stream, self._offset)) is None or seal > end:  # past it, if it has just grown
+                return None
+        except (ValueError, msgpack.UnpackException):
+            pass
+        other = "" if self.header else ", or is not a dreamserve recording"
+        raise Unreadable(f"{Place(self.path, self._offset, 0)} is damaged{other}")
+
+    def _after_damage(self, stream: BinaryIO, place: Place) -> int | None:
+        """Where the next entry may start: by this one's lengths unless they have misled already, or by its checksum."""
+        by_lengths = place.offset + place.size if place.size and not self._misses else None
+        return min(filter(None, [by_lengths, end_of_next_seal(stream, place.offset)]), default=None)
 
     def _take(self, data: bytes, place: Place) -> None:
         if self.header is None:
             self.header = read_header(data, place)
             return
-        try:
-            entry, content = read_entry(data, self.header, place)
-            if content and entry.step <= self._last_step:
-                raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")
-        except Unreadable as error:
-            if self._last_was_damaged:  # so the first was in a length, and where the next entry starts is not known
-                raise
-            self.damage, self._last_was_damaged = self.damage or str(error), True
-            return
-        self._last_was_damaged = False
+        entry, content = read_entry(data, self.header, place)
+        if content and entry.step <= self._last_step:
+            raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")
         self.entries.append(entry)
         self._last_step = entry.step if content else self._last_step
 

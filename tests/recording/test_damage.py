@@ -10,7 +10,7 @@ from dreamserve.commands.replay import replay
 from dreamserve.errors import StartupError
 from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import sealed
-from dreamserve.recording.format import open_recording
+from dreamserve.recording.format import RecordingFile, open_recording
 from tests.support.episodes import DATA
 
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
@@ -37,16 +37,26 @@ def telling_bits(file, count):
     return [8 * spot + chance.randrange(8) for spot in chance.sample(spots, count)]
 
 
-def test_any_flipped_bit_is_noticed(tmp_path):
+def test_any_flipped_bit_is_noticed_as_damage_and_costs_only_its_own_entry(tmp_path):
     content, file = FORMAT_2.read_bytes(), tmp_path / "x.msgpack"
-    for bit in [*telling_bits(FORMAT_2, 400), *range(0, 8 * len(content), 9973)]:
+    places = [entry.place for entry in open_recording(FORMAT_2)[0].entries]
+    ends = [8 * (place.offset + place.size) for place in places]
+    lengths = [8 * (content.index(b"\xa7request", place.offset) + 8) for place in places]
+    decisive = [bit for start in (*lengths, *(end - 96 for end in ends)) for bit in range(start, start + 64)]
+    for bit in [*telling_bits(FORMAT_2, 400), *decisive, *range(0, 8 * len(content), 9973)]:
         file.write_bytes(flipped(content, bit))
-        said = []
-        try:
-            open_recording(file, lambda troubled: said.append(troubled.trouble))  # noqa: B023
-        except StartupError as error:
-            said.append(str(error))
-        assert len(said) == 1 and str(file) in said[0], bit
+        (read := RecordingFile(file)).read_on()
+        assert str(file) in read.damage, bit
+        if bit >= 8 * places[0].offset:
+            whole = [place.offset for place in places if not 0 <= bit // 8 - place.offset < place.size]
+            assert [entry.place.offset for entry in read.entries] == whole, bit
+
+
+def test_a_wrong_length_fails_a_replay(tmp_path, droid, capsys):
+    content = FORMAT_2.read_bytes()
+    length = content.index(b"\xa7request", open_recording(FORMAT_2)[0].entries[1].place.offset) + 9
+    (tmp_path / "x.msgpack").write_bytes(flipped(content, 8 * length + 6))
+    assert replay(tmp_path, droid.url, None, 1e-4, None) == 1 and "damaged files: 1" in capsys.readouterr().out
 
 
 def test_in_format_1_a_flipped_bit_gives_at_worst_a_message(tmp_path):

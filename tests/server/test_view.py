@@ -129,7 +129,7 @@ def test_it_keeps_up_with_a_recorder_and_with_damage(folder):
         assert overview()["sessions"] == []
         (file := folder / "a.msgpack").write_bytes(header + first + second[:100])
         key = wait_for(lambda: overview()["sessions"])[0]["key"]
-        assert "cut short" in overview()["status"]["damage"][0]
+        assert "ends within an entry" in overview()["status"]["damage"][0]
         with file.open("ab") as stream:
             stream.write(second[100:])
         wait_for(lambda: overview()["sessions"][0]["step"] == 2)
