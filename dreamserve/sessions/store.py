@@ -135,6 +135,8 @@ class SessionStore:
             folder.renew()
             update = None
             if journal.nbytes > (WHOLE_GROWING_BYTES if saved.progress else WHOLE_BYTES):
+                if self._error and name not in self._layouts:
+                    self._try_room(journal.nbytes)
                 update = Update(journal.arrays, self._layouts.get(name), self._stamp(name))
             content = journal_file.encode(saved, update.layout.entries[-1] if update else None)
             size = len(content) + (update.size if update else 0)
@@ -160,6 +162,11 @@ class SessionStore:
                 log.info("sessions are being saved again")
             self._error = None
         return [old.removesuffix(_SUFFIX) for old in dropped]
+
+    def _try_room(self, size: int) -> None:
+        """While the disk fails, this fails at once, and the robot does not wait for its whole journal to be hashed."""
+        with self._folder.open(_UNFINISHED, "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
 
     def _write(self, name: str, content: bytes, update: Update | None) -> None:
         """Until the rename is durable, all that the last save depends on stays as it is."""

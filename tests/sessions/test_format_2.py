@@ -6,6 +6,7 @@ import gc
 import hashlib
 import itertools
 import os
+import resource
 import shutil
 import stat
 import weakref
@@ -281,6 +282,19 @@ def test_after_a_failing_disk_no_earlier_step_passes_for_the_last_and_saving_res
             assert len(os.listdir(tmp_path)) == 2 * (code == errno.EROFS) and store.counts_exactly()
         store.save(steps[3])
         assert is_same(store.load(), steps[3]) and store.counts_exactly() and store.store.status()["error"] is None
+
+
+def test_while_the_disk_is_full_no_journal_is_hashed(tmp_path, cost):
+    steps, limits = first(5), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Store(tmp_path) as store:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 * PICTURES, limits[1]))
+        try:
+            store.save(steps[2])
+            assert cost(store.save, steps[3]).get("hashed", 0) < LATENTS and store.store.status()["failures"] == 2
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        store.save(steps[4])
+        assert is_same(store.load(), steps[4]) and {*tmp_path.iterdir()} == {*files_of(tmp_path)}
 
 
 def test_without_a_descriptor_for_the_arrays_nothing_is_lost(tmp_path, monkeypatch):
