@@ -23,21 +23,16 @@ log = logging.getLogger(__name__)
 
 class Viewer(uvicorn.Server):
     def __init__(self, library: Library, config: Config, listener: socket.socket) -> None:
+        self.events = Events()  # wrong keys and the like, for the log
         app = FastAPI(openapi_url=None, redirect_slashes=False)
-        app.add_middleware(Access, config=config, events=Events())
+        app.add_middleware(Access, config=config, events=self.events)
         app.include_router(page_routes(RecordedSource(library), locked=config.api_key is not None))
 
         @app.get("/")
         async def page() -> Response:
             return RedirectResponse("/ui")
 
-        super().__init__(
-            uvicorn.Config(
-                app,
-                ws="none",
-                **uvicorn_settings(config),
-            )
-        )
+        super().__init__(uvicorn.Config(app, ws="none", **uvicorn_settings(config)))
         self.library, self._listener = library, listener
         self.url = f"{'https' if config.tls_cert else 'http'}://{address_of(listener)}"
         start_listening(listener)
@@ -45,6 +40,14 @@ class Viewer(uvicorn.Server):
     def serve_until_stopped(self) -> None:
         log.info("showing %s at %s/ui", self.library.path, self.url)
         self.run([self._listener])
+
+    async def on_tick(self, counter: int) -> bool:
+        self.events.tick()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        self.events.flush()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
+from dreamserve.events import LINES_A_MINUTE
 from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
@@ -154,6 +155,13 @@ def test_a_folder_that_goes_or_was_never_there(folder):
         shutil.rmtree(folder)
         assert "No such file" in wait_for(lambda: viewer.json("/ui/data/overview")["status"]["problem"])
         assert viewer.json("/ui/data/overview")["sessions"] == []
+
+
+def test_a_flood_of_wrong_keys_is_counted_in_the_log(folder, caplog):
+    with viewing(folder, api_key="open-sesame") as viewer:
+        assert {viewer.http("/ui/data/overview", headers={})[0] for _ in range(LINES_A_MINUTE + 5)} == {401}
+    assert caplog.text.count("the API key is missing or wrong") == LINES_A_MINUTE
+    assert caplog.messages[-1] == "5 more lines of the kind 'key' were left out"
 
 
 def test_the_command_needs_no_torch_and_stops_cleanly():
