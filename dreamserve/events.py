@@ -19,8 +19,11 @@ _LINES = {
     "lost": (logging.WARNING, "{who} starts over without its history: {message}"),
     "failed": (logging.ERROR, "a request from {who} failed: {message}"),
     "late": (logging.INFO, "{who}: {message}"),
-    "ended": (logging.INFO, "{who} {message}"),  # in the log alone
+    "ended": (logging.INFO, "{who} {message}"),
+    "converted": (logging.INFO, "{who}: {message}"),
+    "doubtful": (logging.WARNING, "{who}: {message}"),
 }
+_IN_THE_LOG_ALONE = ("ended", "converted", "doubtful")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Events:
         address = address and address[:_ADDRESS_CHARACTERS]  # a proxy on this machine passes on what its client says
         event = Event(kind, time.time(), message[:_MESSAGE_CHARACTERS], session_id, address)
         self._log(event, trace)
-        if kind == "ended":
+        if kind in _IN_THE_LOG_ALONE:
             return
         kept, same = self._kept[kind], (event.message, session_id, address)
         if last := kept.pop(same, None):

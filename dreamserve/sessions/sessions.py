@@ -6,7 +6,6 @@ repeats the last request, or else the owner is gone and no two robots have ever 
 """
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -23,8 +22,6 @@ from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import UNNAMED_ID, Claim, Session, SessionTable, key_of
 from dreamserve.step import EpisodePart, Journal, ResetRequest, StepRequest, StepResult
-
-log = logging.getLogger(__name__)
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
 _OVER_BUDGET = "it was evicted to free memory; raise --journal-budget, or set --state-dir and its budget"
@@ -133,7 +130,7 @@ class Sessions:
         if turn.start.loss:
             self.events.add("lost", turn.start.loss, turn.session_id, turn.owner.address)
         if not was_ended():
-            _log_once(self.table.claim(key), turn, robot)
+            self._log_once(self.table.claim(key), turn, robot)
             self.table.put(key, _session(saved, request))
         return result
 
@@ -308,6 +305,16 @@ class Sessions:
         elif start.session is None and (replaced := self.table.sessions.get(key)):
             self._release(replaced.journal.episode)
 
+    def _log_once(self, claim: Claim, turn: Turn, robot: Robot) -> None:
+        notes = {topic: ("converted", text) for topic, text in turn.request.conversions.items()}
+        notes |= {topic: ("doubtful", text) for topic, text in turn.request.warnings.items()}
+        if turn.start.session and (mixing := signs_of_mixing(turn.start.session, turn.request, robot)):
+            notes["mixing"] = "doubtful", mixing
+        for topic, (kind, text) in notes.items():
+            if topic not in claim.noted:
+                claim.noted.add(topic)
+                self.events.add(kind, text, turn.session_id)
+
     def _was_displaced(self, owner: SessionOwner, key: str) -> bool:
         return key in owner.stepped and self.table.owner_of(key) is not owner
 
@@ -364,14 +371,3 @@ def _session(saved: SavedSession, request: StepRequest, restored: bool = False) 
     named, adapter = request.session_id is not None, request.model_request.adapter
     prompt = saved.progress.prompt if saved.progress else request.prompt
     return Session(saved, named, adapter, prompt, request.state, request.env_id, restored)
-
-
-def _log_once(claim: Claim, turn: Turn, robot: Robot) -> None:
-    notes = {kind: (logging.INFO, text) for kind, text in turn.request.conversions.items()}
-    notes |= {kind: (logging.WARNING, text) for kind, text in turn.request.warnings.items()}
-    if turn.start.session and (mixing := signs_of_mixing(turn.start.session, turn.request, robot)):
-        notes["mixing"] = logging.WARNING, mixing
-    for kind, (level, text) in notes.items():
-        if kind not in claim.noted:
-            claim.noted.add(kind)
-            log.log(level, "session %r: %s", turn.session_id, text)

@@ -142,14 +142,20 @@ def test_other_sizes_are_scaled_and_padded_after_the_letterbox_is_removed(droid)
     assert not read_wrist(droid, np.zeros((224, 224, 3), np.uint8)).any()
 
 
-def test_conversions_are_logged_once_per_session(droid, caplog):
+def test_conversions_are_logged_once_per_session_and_new_sessions_cannot_flood_the_log(serve, caplog):
+    server = serve(steps="0")
     request = cameras(lambda frame: [compressed(frame[::2, ::2], "JPEG")] * 5)
-    with caplog.at_level(logging.INFO), droid.robot() as robot:
+    with caplog.at_level(logging.INFO), server.robot() as robot:
         for session_id in [f"a\n{uuid.uuid4()}"] * 2 + [str(uuid.uuid4())]:
             robot.ask(request | {"session_id": session_id})
     for logged in (f"{WRIST!r} comes as JPEG", f"{WRIST!r} is 90x160", "only the newest 4"):
         assert caplog.text.count(logged) == 2
     assert not any("\n" in record.getMessage() for record in caplog.records)
+
+    for session_id in range(3):  # of seven lines each
+        server.robot().ask(request | {"session_id": session_id})
+    server.stop()
+    assert "more lines of the kind 'converted' were left out" in caplog.text
 
 
 @pytest.mark.parametrize("steps", [5, "5", "0, 1,2,7,12", [12, 7, 2, 1, 0], np.array([0, 1, 2, 7, 12])])
