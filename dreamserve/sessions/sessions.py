@@ -72,7 +72,8 @@ class Sessions:
         self.table = SessionTable(max_sessions, journal_budget)
         self.counts: Counter[str] = Counter()  # steps by their history, "retried", "evicted" and "over_budget"
         self.events = Events()
-        self.on_end: Callable[[str, str], None] = lambda key, why: None  # told of each session that leaves memory
+        # Told of each session that leaves memory or the disk, and whether it can still go on from the disk.
+        self.on_end: Callable[[str, str, bool], None] = lambda key, why, on_disk: None
         self._store, self._release = store, release
         self._lines: dict[str, _Line] = {}
 
@@ -285,6 +286,7 @@ class Sessions:
             raise
         for other in dropped:
             self.table.claim(other).lost = True
+            self.on_end(other, "it made way under --state-budget", False)
 
     def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start) -> None:
         """Nothing before this has changed a session or its owner."""
@@ -344,13 +346,17 @@ class Sessions:
 
     def _evict_excess(self) -> None:
         for session, over_budget in self.table.evict_excess(busy=self._lines):
-            self._let_go(session, f"it made way under {'--journal-budget' if over_budget else '--max-sessions'}")
+            on_disk = self._store is not None and self._store.holds(key_of(session.saved.result.session_id))
+            why = f"it made way under {'--journal-budget' if over_budget else '--max-sessions'}"
+            self._let_go(session, why, on_disk)
             self.counts["over_budget" if over_budget else "evicted"] += 1
 
     def _end(self, key: str, why: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
         """Takes effect at once. The result, if any, is the deletion of the session's file."""
         if session := self.table.sessions.pop(key, None):
             self._let_go(session, why)
+        elif self._store and self._store.holds(key):
+            self.on_end(key, why, False)
         if line := self._lines.get(key):
             line.endings += 1
         if lost or key in self.table.claims:
@@ -358,13 +364,13 @@ class Sessions:
             claim.lost, claim.over_budget = lost, False
         return self._store.delete(key) if self._store and stored else None
 
-    def _let_go(self, session: Session, why: str) -> None:
+    def _let_go(self, session: Session, why: str, on_disk: bool = False) -> None:
         """It has left the table."""
         session_id, step = session.saved.result.session_id, session.journal.step
         self._release(session.journal.episode)
-        self.on_end(key_of(session_id), why)
+        self.on_end(key_of(session_id), why, on_disk)
         if why != _STARTED_OVER or step > 1:  # which, with history off, is every request
-            self.events.add("ended", f"has ended at step {step}: {why}", session_id)
+            self.events.add("ended", f"{'waits on disk' if on_disk else 'has ended'} at step {step}: {why}", session_id)
 
 
 def _session(saved: SavedSession, request: StepRequest, restored: bool = False) -> Session:

@@ -60,6 +60,10 @@ class SessionStore:
         """The result is whether there was a file."""
         return self._call(self._delete, key + _SUFFIX)
 
+    def holds(self, key: str) -> bool:
+        """Whether the session's last save is in the folder."""
+        return key + _SUFFIX in self._folder.sizes and key + _SUFFIX not in self._stale
+
     def status(self) -> dict[str, Any]:
         return {
             "files": len(self._folder.sizes),

@@ -440,6 +440,27 @@ def test_three_live_robots_among_97_finished_episodes(serve, tab):
     assert shade(tab) == 47
 
 
+@pytest.mark.slow
+def test_an_evicted_session_that_is_on_disk_has_not_ended(serve, tab, tmp_path, caplog):
+    server = serve(steps="0", state_dir=tmp_path, max_sessions=1)
+    arm, other = server.robot(), server.robot()
+    take_step(arm, "arm", 50)
+    take_step(other, "other", 10)
+    tab.open(server, "arm")
+    expect(tab("[aria-selected=true] .tag")).to_have_text("on disk")
+    expect(tab("#notice-text")).to_contain_text("--max-sessions. It can go on from the state folder.")
+    assert "session 'arm' waits on disk at step 1" in caplog.text and "has ended" not in caplog.text
+
+    tab("#predict").click()
+    wait_for(lambda: kept(server, "arm").prediction)
+    take_step(arm, "arm", 100)
+    expect(tab("#video-step")).to_contain_text("at step 2")
+    take_step(other, "other", 10)
+    expect(tab("[aria-selected=true] .tag")).to_have_text("on disk")
+    arm.reset()
+    expect(tab("#notice-text")).to_have_text("This session has ended: its robot reset it.")
+
+
 def test_events_are_listed_and_lead_to_their_step(quick, tab):
     first, second = quick.robot(), quick.robot()
     for step in (1, 2):

@@ -50,7 +50,7 @@ class _LiveSource:
             }
             for pool in self._engine.backend.stats().pools
         ]
-        rows = [_ended_row(track) for track in tracks.values() if track.key not in sessions]
+        rows = [_row_out_of_memory(track) for track in tracks.values() if track.key not in sessions]
         rows += [self._row(*item) for item in sessions.items()]
         recent = list(islice(reversed(self._timeline.steps), _LATENCY_BARS))[::-1]
         return {
@@ -58,7 +58,7 @@ class _LiveSource:
             "pools": pools,
             "sessions": rows,
             "steps": [kept.facts | {"key": kept.track.key} for kept in recent],
-            "events": [self._event(event) for event in self._engine.sessions.events.newest_first()],
+            "events": [self._event(event) for event in self._service.events.newest_first()],
             "selected": self._detail(tracks[key], step) if key in tracks else {"key": key, "step": None},
         }
 
@@ -119,12 +119,12 @@ class _LiveSource:
         }
 
 
-def _ended_row(track: Track) -> dict[str, Any]:
+def _row_out_of_memory(track: Track) -> dict[str, Any]:
     last = track.steps[-1]
     return _of_track(track) | {
         "key": track.key,
         "id": track.session_id,
-        "state": "ended",
+        "state": "ended" if not track.on_disk else "left" if track.successor else "stored",
         "ended": track.ended,
         "adapter": last.adapter,
         "prompt": last.prompt[:PROMPT_CHARACTERS],

@@ -26,7 +26,7 @@ class Predictions:
     def ask(self, key: str) -> bool:
         """Returns whether the session may take another step. Asking again before the video is there changes nothing."""
         track = self._timeline.tracks.get(key)
-        if track is None or track.ended:
+        if track is None or not track.may_go_on:
             return False
         track.prediction, track.prediction_error = track.prediction or "wanted", None
         return True

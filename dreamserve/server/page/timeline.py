@@ -58,9 +58,14 @@ class Track:
     robot: tuple[str, str | None] = ("", None)  # the connection and the environment of its last step
     address: str | None = None
     ended: str | None = None  # why, once the session has left memory
+    on_disk: bool = False  # and it can go on from there
     successor: tuple[str, str] | None = None  # the key and id that its robot has gone on to
     prediction: str | None = None  # an operator's video is "wanted" of the next step, or "running"
     prediction_error: str | None = None
+
+    @property
+    def may_go_on(self) -> bool:
+        return not self.ended or self.on_disk
 
     def find(self, step_id: int | None) -> KeptStep | None:
         index = len(self.steps) - 1 if step_id is None else step_id - self.steps[0].id
@@ -122,11 +127,11 @@ class Timeline:
             self.nbytes += step.nbytes - before
             self._trim()
 
-    def note_end(self, key: str, why: str) -> None:
+    def note_end(self, key: str, why: str, on_disk: bool = False) -> None:
         if (track := self.tracks.get(key)) is None:
             return
-        track.ended, self._ended[key] = why, None
-        if track.prediction == "wanted":
+        track.ended, track.on_disk, self._ended[key] = why, on_disk, None
+        if track.prediction == "wanted" and not on_disk:
             track.prediction, track.prediction_error = None, "the episode ended before its next step"
         if len(self._ended) > MAX_ENDED_SESSIONS:
             for step in list(self.tracks[next(iter(self._ended))].steps):
@@ -139,7 +144,7 @@ class Timeline:
             for last in self.tracks.values():
                 if last.robot == robot and not last.successor:
                     last.successor = key, session_id
-                    if not last.ended:
+                    if last.may_go_on:
                         left = f"is left at step {last.steps[-1].facts['step']}: its robot has begun {session_id!r}"
                         self._events.add("ended", left, last.session_id, owner.address)
             self.tracks[key] = Track(key, session_id)
@@ -152,7 +157,7 @@ class Timeline:
         """Oldest first, but a session that may go on keeps its last step, as long as few do."""
         while len(self.steps) > MAX_STEPS or self.nbytes > MAX_BYTES:
             oldest = islice(self.steps, len(self.steps) // 4)
-            spare = (step for step in oldest if step.track.ended or step is not step.track.steps[-1])
+            spare = (step for step in oldest if not step.track.may_go_on or step is not step.track.steps[-1])
             self._drop(next(spare, next(iter(self.steps))))
 
     def _drop(self, step: KeptStep) -> None:

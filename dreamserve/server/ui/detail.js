@@ -37,6 +37,7 @@ function notice(session, detail) {
   const { state, ended, successor, step, last_at } = session;
   const next = successor ? ` Its robot has gone on to ${successor.id}.` : "";
   if (state === "ended") return ["", `This session has ended: ${ended}.${next}`];
+  if (state === "stored") return ["", `This session has left memory: ${ended}. It can go on from the state folder.`];
   if (state === "left") return ["", `This episode is over.${next}`];
   if (state === "disconnected") return ["warn", `Its robot has disconnected. The last step was at ${moment(last_at)}.`];
   if (state === "refused") return ["bad", `This episode's last request was refused: ${ended}`];

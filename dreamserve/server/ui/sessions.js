@@ -8,7 +8,7 @@ import { select, selection } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 
 const TONES = { kept: "good", rebuilt: "warn", lost: "bad", refused: "bad", failed: "bad" };
-const STATE_NAMES = { left: "finished", recorded: "" };
+const STATE_NAMES = { left: "finished", stored: "on disk", recorded: "" };
 const IDLE_SECONDS = 5;
 const MOST_ROWS = 300;
 
