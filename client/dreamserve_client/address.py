@@ -39,6 +39,12 @@ class Address:
         self.headers = {"Authorization": f"Api-Key {api_key}"} if api_key else {}
         self.is_local = _is_local(parts.hostname)  # then no proxy is used, since it would reach its own machine
 
+    def unrecorded_url(self) -> str:
+        """For made-up traffic, which would push the robots' own recordings out of the server's budget."""
+        parts = urlsplit(self.url)
+        options = [option for option in parts.query.split("&") if option.partition("=")[0] not in ("", "record")]
+        return parts._replace(query="&".join([*options, "record=off"])).geturl()
+
 
 def _is_local(host: str) -> bool:
     try:

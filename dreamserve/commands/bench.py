@@ -20,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=typed(whole_number(1)), help="cut the depth, for a small machine")
     parser.add_argument("--windows", type=typed(whole_number(1)), default=5, help="per measurement (default: 5)")
     parser.add_argument(
-        "--robots", type=typed(whole_number(0)), default=4, help="at once; 0 skips the socket (default: 4)"
+        "--robots",
+        type=typed(whole_number(0)),
+        default=4,
+        help="at once, in place of --max-sessions; 0 skips the socket (default: 4)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     parser.add_argument(

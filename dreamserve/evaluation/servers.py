@@ -37,11 +37,8 @@ class Server:
             self.address = Address(url, api_key)
         except ValueError as error:
             raise StartupError(str(error)) from None
-        parts = urlsplit(self.address.url)
-        options = [option for option in parts.query.split("&") if option and option.partition("=")[0] != "record"]
-        # An evaluation would push the robots' own recordings out of the server's budget.
-        self.socket_url = parts._replace(query="&".join([*options, "record=off"])).geturl()
-        self.has_history = parse_qs(parts.query).get("history", ["on"])[-1] != "off"
+        self.socket_url = self.address.unrecorded_url()
+        self.has_history = parse_qs(urlsplit(self.address.url).query).get("history", ["on"])[-1] != "off"
         status = self._status(FIRST_CONTACT_SECONDS)
         self.description = self._describe(status)
         # As many episodes as run without waiting for each other, or evicting each other's sessions.

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgpack
 import numpy as np
@@ -29,13 +28,10 @@ class Comparison:
 
 
 def unrecorded_address(url: str, api_key: str | None) -> Address:
-    """A server that recorded the replay could push the original out of its budget."""
     try:
-        parts = urlsplit(Address(url, api_key).url)
+        return Address(Address(url).unrecorded_url(), api_key)
     except ValueError as error:
         raise StartupError(f"cannot replay: {error}") from None
-    options = [option for option in parts.query.split("&") if option.partition("=")[0] not in ("", "record")]
-    return Address(parts._replace(query="&".join([*options, "record=off"])).geturl(), api_key)
 
 
 def replay(episode: Episode, address: Address, timeout: float) -> Comparison:

@@ -177,8 +177,3 @@ def count_model(config: Config, model: OpenedModel, placement: Placement, layers
 
     is_long = model.policy.robots[None].commits and "layers" in model.policy.supports
     return count_work(dry(layers), placement, dry(1) if is_long else None)
-
-
-def tflop_per_call(policy: Policy, placement: Placement) -> float | None:
-    work = count_work(policy, placement)
-    return work.tflop_per_call if work else None

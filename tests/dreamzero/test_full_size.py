@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from dreamserve.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve.runner.dry_run import tflop_per_call
+from dreamserve.runner.dry_run import count_work
 from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.step import Journal, StepResult
@@ -84,7 +84,7 @@ def test_the_weights_take_under_23_and_a_half_gib_in_nvfp4(policy):
 
 @pytest.mark.slow
 def test_the_counted_work(policy):
-    kept, calls = tflop_per_call(policy, BFLOAT16), costliest_window(policy, BFLOAT16)
+    kept, calls = count_work(policy, BFLOAT16).tflop_per_call, costliest_window(policy, BFLOAT16)
     rebuilt = kept + mean(call.flops["rebuild"] / 1e12 for call in calls)
     print(f"{kept:.0f} TFLOP a call, {rebuilt / kept - 1:.1%} more with rebuilds")
     print(f"the VAE's share of the first call: {calls[0].flops['vae'] / 1e12:.0f}")
