@@ -1,16 +1,12 @@
-"""The page in headless Chromium. A test module imports the two fixtures, and its tests share one browser."""
-
-import shutil
+"""The page in headless Chromium."""
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from dreamserve.sessions.table import key_of
-from tests.support.robots import PATIENCE
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
 
-CHROMIUM = shutil.which("chromium")
-FLAGS = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
 PHONE = {"width": 390, "height": 800}
 HTML_ID = '<b id="injected">arm</b>'
 HTML_PROMPT = "<img id=injected src=x onerror=alert(1)> & <script>alert(2)</script>"
@@ -21,26 +17,6 @@ _READ_PIXELS = """(image) => {
     const { data } = context.getImageData(0, 0, width, height);
     return [height, width, Array.from(data, (byte) => byte.toString(16).padStart(2, "0")).join("")];
 }"""
-
-
-@pytest.fixture(scope="module")  # and no longer, since Playwright keeps an event loop running in this thread
-def browser():
-    if not CHROMIUM:
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=1000 * PATIENCE / 4)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
-
-
-@pytest.fixture
-def tab(browser, serve):  # after `serve`, so that it closes before the servers do
-    with browser.new_context(timezone_id="Asia/Kolkata") as context:
-        tab = Tab(context.new_page())
-        yield tab
-        tab.page.unroute_all(behavior="ignoreErrors")
-        assert tab("#injected").count() == 0
-    assert [error for error in tab.errors if not (tab.may_fail and "Failed to load resource" in error)] == []
-    assert [url for url in tab.requests if not url.removeprefix("blob:").startswith(tab.origin + "/")] == []
 
 
 class Tab:
@@ -106,3 +82,18 @@ class Tab:
     def overflows_a_phone(self):
         self.page.set_viewport_size(PHONE)
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def take_step(robot, session_id, shade, prompt="fold the towel"):
+    """With cameras of one shade, by which the step's picture is known. Returns its actions."""
+    cameras = dict.fromkeys((LEFT, RIGHT, WRIST), np.full((18, 32, 3), shade, np.uint8))
+    pose = {JOINTS: np.array([-0.001, 0, 0, -1.5, 0, 1, 0]), GRIPPER: np.zeros(1)}
+    return robot.ask(cameras | pose | {"prompt": prompt, "session_id": session_id})["actions"]
+
+
+def shade(tab):
+    return pytest.approx(tab.canvas().mean(), abs=1.5)
+
+
+def kept(server, session_id):
+    return server.service.timeline.tracks[key_of(session_id)]

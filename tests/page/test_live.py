@@ -15,37 +15,12 @@ from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from dreamserve.folder import Folder
-from dreamserve.server.page import timeline
 from dreamserve.sessions.table import key_of
-from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, browser, tab  # noqa: F401
-from tests.support.episodes import DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST
+from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, kept, take_step
+from tests.support.episodes import DATA, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
 from tests.support.robots import PATIENCE, ServerSaid
-from tests.support.servers import Gate, serving, wait_for
-
-# ruff: noqa: F811
-
-
-@pytest.fixture(scope="module")
-def quick():
-    """One server for the tests that look at sessions of their own."""
-    with serving(DROID, steps="0", kv_blocks=56) as server:
-        yield server
-
-
-def take_step(robot, session_id, shade, prompt="fold the towel"):
-    """With cameras of one shade, by which the step's picture is known. Returns its actions."""
-    cameras = dict.fromkeys((LEFT, RIGHT, WRIST), np.full((18, 32, 3), shade, np.uint8))
-    pose = {JOINTS: np.array([-0.001, 0, 0, -1.5, 0, 1, 0]), GRIPPER: np.zeros(1)}
-    return robot.ask(cameras | pose | {"prompt": prompt, "session_id": session_id})["actions"]
-
-
-def shade(tab):
-    return pytest.approx(tab.canvas().mean(), abs=1.5)
-
-
-def kept(server, session_id):
-    return server.service.timeline.tracks[key_of(session_id)]
+from tests.support.servers import Gate, wait_for
 
 
 def run_client(words, typed="", **environment):
@@ -230,49 +205,6 @@ def test_it_rests_while_hidden_and_outlasts_a_lost_server(quick, tab):
         tab.page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
 
 
-def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks):
-    server = serve(kv_blocks=28)
-    watched, control = server.robot(), server.robot()
-    chunks.play(watched, [0], session_id="a")
-    chunks.play(control, [0], session_id="b")
-    tab.open(server)
-    expect(tab("#predict-note")).to_contain_text("makes that one step slower")
-    expect(tab("#predicted")).to_be_hidden()
-
-    tab("#predict").click()
-    wait_for(lambda: kept(server, "a").prediction)
-    expect(tab("#predict-note")).to_contain_text("Waiting for the robot's next step")
-    gate = Gate(server)
-    gate.hold(watched, chunks.requests[1] | {"session_id": "a"})
-    expect(tab("#predict-note")).to_have_text("Predicting the video.")
-    expect(tab("#predict")).to_be_disabled()
-    tab("#predict").press("Enter")
-    assert server.http(f"/ui/data/sessions/{key_of('a')}/video", "POST")[0] == 204  # as from a second page
-    held = []
-    tab.page.route("**/video?step=*", lambda route: held.append(route))
-    gate.open()
-    reply = watched.receive()
-    plain = control.ask(chunks.requests[1] | {"session_id": "b"})
-    assert reply["actions"].tobytes() == plain["actions"].tobytes()
-    assert "video" not in reply
-    assert not any(step.video for step in kept(server, "b").steps)
-
-    while not held:
-        tab.after_two_polls()
-    expect(tab("#predict")).to_be_disabled()  # the server has it, and the page not yet
-    held[0].continue_()
-    expect(tab("#video-step")).to_contain_text("at step 2")
-    expect(tab("#video:visible")).to_have_js_property("videoWidth", 96)
-    expect(tab("#video")).to_have_js_property("videoHeight", 64)
-    expect(tab("#predict")).to_be_enabled()
-    chunks.play(watched, [2], session_id="a")
-    assert [bool(step.video) for step in kept(server, "a").steps] == [False, True, False]
-    assert not kept(server, "a").prediction
-
-    tab("#sessions li").last.click()
-    expect(tab("#video")).to_be_hidden()
-
-
 def test_a_large_fleet_in_trouble(serve, tab, chunks):
     server = serve(kv_blocks=28)
     chunks.play(server.robot(), [0], session_id="arm")
@@ -334,187 +266,6 @@ def test_a_large_fleet_in_trouble(serve, tab, chunks):
     assert not tab.overflows_a_phone()
 
 
-def test_the_timeline_and_a_latency_bar_lead_to_each_step(quick, tab):
-    robot = quick.robot()
-    actions = [take_step(robot, "back", 40 * step, f"task {step}") for step in range(1, 5)]
-    tab.open(quick, "back")
-
-    def shows(step):
-        tab.shows_step(step)
-        expect(tab("#detail-prompt")).to_have_text(f"task {step}")
-        assert shade(tab) == 40 * step and tab.last_actions() == pytest.approx(actions[step - 1][-1], abs=0.0051)
-
-    shows(4)
-    tab("#steps div").nth(1).click()
-    shows(2)
-    milliseconds = kept(quick, "back").steps[1].facts["infer_ms"]
-    if milliseconds < 999:
-        expect(tab("#particulars")).to_contain_text(f"model {milliseconds:.0f} ms")
-    expect(tab("#particulars")).to_contain_text(re.compile("in all · queue .*denoise.*guidance_scale 5"))
-    actions.append(take_step(robot, "back", 200, "task 5"))
-    expect(tab("#timeline-summary")).to_have_text("5 recent steps")
-    tab.page.reload()
-    shows(2)
-    tab("#slider").press("ArrowRight")
-    shows(3)
-    tab("#earlier").click()
-    shows(2)
-    tab("#newest").click()
-    shows(5)
-
-    take_step(quick.robot(), "other", 10)
-    tab('#sessions li:has-text("other")').click()
-    tab('.bars i[title^="back · step 3"]').dispatch_event("click")
-    shows(3)
-    tab("#latency").click(position={"x": 1, "y": 1})  # beside the oldest
-    tab.shows_step(1)
-
-
-@pytest.mark.slow
-def test_on_a_slow_link_the_picture_and_the_step_agree(quick, tab):
-    robot, held = quick.robot(), []
-    first = take_step(robot, "slow", 50)
-    tab.open(quick, "slow")
-    tab.shows_step(1)
-    tab.page.route("**/canvas*", lambda route: held.append(route))
-    take_step(robot, "slow", 100)
-    expect(tab("#timeline-summary")).to_have_text("2 recent steps")
-    take_step(robot, "slow", 150)
-    expect(tab("#timeline-summary")).to_have_text("3 recent steps")
-    tab.shows_step(1)
-    assert shade(tab) == 50 and tab.last_actions() == pytest.approx(first[-1], abs=0.0051)
-
-    held.pop().continue_()
-    tab.shows_step(2)
-    assert shade(tab) == 100
-    tab.may_fail = True
-    while not held:
-        tab.after_two_polls()
-    held.pop().abort()
-    tab.shows_step(3)
-    expect(tab("#canvas")).to_have_count(0)
-    expect(tab("#canvas-size")).to_contain_text("could not be loaded")
-    tab.page.unroute("**/canvas*")  # which lets the next try through
-    assert shade(tab) == 150
-
-
-@pytest.mark.slow
-def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
-    robot = quick.robot()
-    take_step(robot, "episode-1", 50)
-    tab.open(quick, "episode-1")
-    tab.shows_step(1)
-    expect(tab("#notice")).to_be_hidden()
-    take_step(robot, "episode-2", 100)
-    expect(tab("#notice-text")).to_have_text("This episode is over. Its robot has gone on to episode-2.")
-    expect(tab("[aria-selected=true] .tag, #detail-id")).to_have_text(["finished", "episode-1"])
-    tab("#successor").click()
-    expect(tab("#detail-id")).to_have_text("episode-2")
-
-    tab("#follow").check()
-    robot.reset()
-    take_step(robot, "episode-3", 150, "the third")
-    expect(tab("#detail-id, #detail-prompt")).to_have_text(["episode-3", "the third"])
-    quick.hang_up(robot)
-    expect(tab("#notice-text")).to_contain_text("Its robot has disconnected.")
-
-
-@pytest.mark.slow
-def test_three_live_robots_among_97_finished_episodes(serve, tab):
-    server = serve(steps="0", kv_blocks=28)
-    robots = [server.robot() for _ in range(3)]
-    for number in range(100):
-        take_step(robots[number % 3], f"e{number}", number, "open the Drawer" if number % 40 == 7 else "fold")
-    tab.open(server)
-    expect(tab("#session-count")).to_have_text("3 live · 97 others")
-    assert tab("#sessions .id").all_text_contents() == [f"e{n}" for n in (97, 98, 99, *range(96, -1, -1))]
-    assert tab("#sessions .tag").all_text_contents() == ["new"] * 3 + ["finished"] * 97
-
-    tab("#find").fill("drawer")
-    expect(tab("#sessions .id")).to_have_text(["e87", "e47", "e7"])
-    tab("#find").fill("drawer e4")
-    tab("#sessions li").click()
-    tab.page.reload()
-    expect(tab("#sessions .id, #detail-id")).to_have_text(["e47", "e47"])
-    expect(tab("#find")).to_have_value("drawer e4")
-    assert shade(tab) == 47
-
-
-@pytest.mark.slow
-def test_an_evicted_session_that_is_on_disk_has_not_ended(serve, tab, tmp_path, caplog):
-    server = serve(steps="0", state_dir=tmp_path, max_sessions=1)
-    arm, other = server.robot(), server.robot()
-    take_step(arm, "arm", 50)
-    take_step(other, "other", 10)
-    tab.open(server, "arm")
-    expect(tab("[aria-selected=true] .tag")).to_have_text("on disk")
-    expect(tab("#notice-text")).to_contain_text("--max-sessions. It can go on from the state folder.")
-    assert "session 'arm' waits on disk at step 1" in caplog.text and "has ended" not in caplog.text
-
-    tab("#predict").click()
-    wait_for(lambda: kept(server, "arm").prediction)
-    take_step(arm, "arm", 100)
-    expect(tab("#video-step")).to_contain_text("at step 2")
-    take_step(other, "other", 10)
-    expect(tab("[aria-selected=true] .tag")).to_have_text("on disk")
-    arm.reset()
-    expect(tab("#notice-text")).to_have_text("This session has ended: its robot reset it.")
-
-
-def test_events_are_listed_and_lead_to_their_step(quick, tab):
-    first, second = quick.robot(), quick.robot()
-    for step in (1, 2):
-        take_step(first, HTML_ID, 40 * step)
-    take_step(second, HTML_ID, 120)
-    take_step(second, HTML_ID, 160)
-    said = second.refused({"session_id": HTML_ID, HTML_PROMPT[:50]: 1})
-    take_step(quick.robot(), "bystander", 10)
-    tab.open(quick, "bystander")
-
-    rows = tab("#events li").filter(has_text=HTML_ID).filter(has_not_text="Late")
-    expect(rows.locator(".tag")).to_have_text(["Refused", "History lost", "Takeover"])
-    expect(rows.first.locator("p")).to_have_text(said)
-    expect(rows.first).to_contain_text(re.compile(r"\d\d:\d\d:\d\d.*127\.0\.0\.1"))
-    for row, (step, picture, alert) in enumerate([(2, 160, said), (1, 120, "another live connection")]):
-        rows.nth(row).locator("button").click()
-        tab.shows_step(step)
-        expect(tab("#step-events")).to_contain_text(alert)
-        assert shade(tab) == picture
-    expect(tab("#steps .marked")).to_have_count(2)
-    tab("#event-kind").select_option("Takeover")
-    expect(tab("#events .tag")).to_have_text(["Takeover"])
-
-
-@pytest.mark.slow
-def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_cancelled(quick, tab):
-    take_step(robot := quick.robot(), "stopped", 50)
-    track, note = kept(quick, "stopped"), tab("#predict-note")
-    quick.engine.sessions.table.sessions[track.key].used_at -= 90
-    tab.open(quick, "stopped")
-    tab("#predict").click()
-    expect(note).to_contain_text("has taken no step for 1 min")
-    quick.hang_up(robot)
-    expect(note).to_contain_text("The robot has disconnected")
-    tab("#cancel").click()
-    expect(tab("#predict")).to_be_enabled()
-    wait_for(lambda: not track.prediction)
-
-    tab("#predict").click()
-    wait_for(lambda: track.prediction)
-    tab.cut_off()
-    expect(note).to_contain_text("The server cannot be reached")
-    tab("#cancel").click()
-    expect(tab("#predict")).to_be_enabled()
-    tab.reconnect()
-    while track.prediction:  # the server is told now
-        tab.after_two_polls()
-
-    tab.cut_off()
-    tab("#predict").click()
-    expect(note).to_contain_text("The request failed")
-    expect(tab("#predict")).to_be_enabled()
-
-
 @pytest.mark.slow
 def test_on_a_phone(quick, tab):
     take_step(robot := quick.robot(), "phone", 50)
@@ -531,30 +282,6 @@ def test_on_a_phone(quick, tab):
     expect(tab("#health")).not_to_be_in_viewport()
     tab.cut_off()
     expect(tab("#unreachable")).to_be_in_viewport(ratio=1)
-
-
-@pytest.mark.slow
-def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
-    monkeypatch.setattr(timeline, "MAX_STEPS", 3)
-    monkeypatch.setattr(timeline, "EXACT_BYTES", 64 * 96 * 3)
-    server = serve(steps="0")
-    robot = server.robot()
-    for step in (1, 2, 3):
-        take_step(robot, "arm", 40 * step)
-    wait_for(lambda: isinstance(kept(server, "arm").steps[1].picture.pixels, bytes))
-    tab.open(server)
-    tab("#steps div").first.click()
-    tab.shows_step(1)
-    expect(tab("#canvas-size")).to_contain_text("kept as a JPEG")
-    assert shade(tab) == 40
-
-    take_step(robot, "arm", 160)
-    expect(tab("#timeline-summary")).to_contain_text("the chosen step is no longer kept")
-    tab.shows_step(2)
-    robot.reset()
-    for _ in range(3):
-        take_step(robot, "next", 0)
-    expect(tab("#notice-text, #detail-id")).to_have_text(["arm", "The server no longer has this session."])
 
 
 @pytest.mark.slow

@@ -24,12 +24,10 @@ from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.server.viewer import open_viewer
-from tests.support.browser import HTML_ID, HTML_PROMPT, browser, tab  # noqa: F401
+from tests.support.browser import HTML_ID, HTML_PROMPT
 from tests.support.episodes import DATA, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
 from tests.support.servers import Running, wait_for
-
-# ruff: noqa: F811
 
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
 DROID, LINGBOT = DATA / "format-2" / "droid.msgpack", DATA / "format-2" / "lingbot.msgpack"
