@@ -25,6 +25,8 @@ _LINES = {
 }
 _IN_THE_LOG_ALONE = ("ended", "converted", "doubtful")
 
+StepName = tuple[str, int]  # an episode, and a step's number in it
+
 
 @dataclass(frozen=True)
 class Event:
@@ -33,6 +35,7 @@ class Event:
     message: str
     session_id: str | None = None
     address: str | None = None
+    step: StepName | None = None  # that it came with, or for a request that got no actions, the last before it
     count: int = 1
 
 
@@ -50,14 +53,15 @@ class Events:
         message: str,
         session_id: str | None = None,
         address: str | None = None,
+        step: StepName | None = None,
         trace: BaseException | None = None,
     ) -> None:
         address = address and address[:_ADDRESS_CHARACTERS]  # a proxy on this machine passes on what its client says
-        event = Event(kind, time.time(), message[:_MESSAGE_CHARACTERS], session_id, address)
+        event = Event(kind, time.time(), message[:_MESSAGE_CHARACTERS], session_id, address, step)
         self._log(event, trace)
         if kind in _IN_THE_LOG_ALONE:
             return
-        kept, same = self._kept[kind], (event.message, session_id, address)
+        kept, same = self._kept[kind], (event.message, session_id, address, step)
         if last := kept.pop(same, None):
             if event.at - last.at <= _REPEAT_SECONDS:
                 event = replace(event, count=last.count + 1)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dreamserve.errors import StepError
+from dreamserve.events import StepName
 from dreamserve.policy import Arrays, Picture, Request
 
 PRIORITIES = ("normal", "high")
@@ -35,6 +36,10 @@ class Journal:
     @cached_property
     def nbytes(self) -> int:
         return sum(getattr(array, "nbytes", 0) for array in self.arrays.values())
+
+    @property
+    def name(self) -> StepName:
+        return self.episode, self.step
 
     def followed_by(self, arrays: Arrays) -> "Journal":
         return Journal(self.identity, arrays, self.step + 1, self.episode)

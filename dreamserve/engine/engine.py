@@ -57,7 +57,7 @@ class Engine:
                 result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
             result = await self.sessions.advance(turn, result, robot)
         if self.recorder and request.message and (result.ran or request.starts_over):  # a step, or what precedes them
-            self.recorder.add(request, result, robot)
+            self.recorder.add(request, result, robot, owner.address, turn.start.loss)
         return result
 
     async def reset(self, owner: SessionOwner, request: ResetRequest) -> bool:

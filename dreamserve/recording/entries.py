@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -71,23 +71,29 @@ class Entry:
     kind: str
     step: int
     time: float
+    address: str | None  # not in format 1
     prompt: str = ""
     history: str = ""
+    loss: str | None = None  # why it starts over, if its robot did not ask for that. Not in format 1
     context_frames: int = 0
     infer_ms: float = 0.0
     queue_ms: float | None = None  # not in format 1
     error: str = ""
     has_video: bool = False
 
+    @property
+    def is_error(self) -> bool:
+        return self.kind in ("refused", "failed")
+
     def content(self) -> Content:
-        """Of a step or a reset, from the disk. Raises Unreadable."""
+        """From the disk. That of an error is only its request. Raises Unreadable."""
         try:
             with self.place.file.open("rb") as stream:
                 stream.seek(self.place.offset)
                 entry, content = read_entry(stream.read(self.place.size), self.header, self.place)
         except OSError as error:
             raise Unreadable(f"cannot read {self.place.file}: {error.strerror}") from error
-        if entry != self or content is None:
+        if entry != self:
             raise Unreadable(f"{self.place} has changed since it was read")
         return content
 
@@ -133,11 +139,11 @@ def read_header(data: bytes, place: Place) -> Header:
         if item["format"] > 1:
             _verify(data)
         episode, session_id, model = (_typed(item[key], str) for key in ("episode", "session_id", "model"))
-        adapter, release = (None if item.get(key) is None else _typed(item[key], str) for key in ("adapter", "release"))
+        adapter, release = _optional_text(item, "adapter"), _optional_text(item, "release")
         return Header(item["format"], episode, session_id, model, adapter, release, _read_robot(item["robot"]))
 
 
-def read_entry(data: bytes, header: Header, place: Place) -> tuple[Entry, Content | None]:
+def read_entry(data: bytes, header: Header, place: Place) -> tuple[Entry, Content]:
     """Format 1 has no checksum, so every value is checked that a reader could trip over."""
     with _as_damage(place):
         if header.format > 1:
@@ -145,27 +151,31 @@ def read_entry(data: bytes, header: Header, place: Place) -> tuple[Entry, Conten
         item = _typed(msgpack.unpackb(data), dict)
         if header.format == 1:
             item |= _missing_from_format_1(item["request"], header.robot)
-        common = header, place, _typed(item["kind"], str), _typed(item["step"], int), _number(item["time"])
-        if item["kind"] in ("refused", "failed"):
-            return Entry(*common, error=_typed(item["error"], str)), None
-
-        entry = Entry(
-            *common,
+        kind, step, address = _typed(item["kind"], str), _typed(item["step"], int), _optional_text(item, "address")
+        entry, request = (
+            Entry(header, place, kind, step, _number(item["time"]), address),
+            _typed(item["request"], bytes),
+        )
+        actions = np.zeros((0, len(header.robot.actions)))
+        if entry.is_error:
+            return replace(entry, error=_typed(item["error"], str)), Content(request, [], {}, [], actions, None)
+        entry = replace(
+            entry,
             prompt=_typed(item["prompt"], str),
             history=_typed(item["history"], str),
+            loss=_optional_text(item, "loss"),
             context_frames=_typed(item["context_frames"], int),
             infer_ms=_number(item["infer_ms"]),
             queue_ms=None if item["queue_ms"] is None else _number(item["queue_ms"]),
             has_video=item["video"] is not None,
         )
-        actions = np.zeros((0, len(header.robot.actions)))
         if entry.kind == "step":
             actions = read_numbers("actions", unpack(pack(item["actions"])))
         if actions.shape[1:] != (len(header.robot.actions),) or not np.isfinite(actions).all():
             raise ValueError
         cameras = [_typed(name, str) for name in item["cameras"]]
         video = _typed(item["video"], bytes) if entry.has_video else None
-        return entry, Content(_typed(item["request"], bytes), cameras, item["sampling"], item["pose"], actions, video)
+        return entry, Content(request, cameras, item["sampling"], item["pose"], actions, video)
 
 
 def plain_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,6 +200,10 @@ def _typed(value: Any, kind: type[T]) -> T:
     if type(value) is not kind:
         raise TypeError
     return value
+
+
+def _optional_text(item: Mapping[str, Any], key: str) -> str | None:
+    return None if item.get(key) is None else _typed(item[key], str)
 
 
 def _number(value: Any, low: float = 0, high: float = 1e11) -> Any:

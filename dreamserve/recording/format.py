@@ -84,11 +84,12 @@ class RecordingFile:
         if self.header is None:
             self.header = read_header(data, place)
             return
-        entry, content = read_entry(data, self.header, place)
-        if content and entry.step <= self._last_step:
-            raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")
+        entry, _ = read_entry(data, self.header, place)
+        if not entry.is_error:
+            if entry.step <= self._last_step:
+                raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")
+            self._last_step = entry.step
         self.entries.append(entry)
-        self._last_step = entry.step if content else self._last_step
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Episode:
     header: Header
     files: list[Path]
     entries: list[Entry]
+    damage: str | None  # the first, in any of its files
 
     def of_kind(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind in kinds]
@@ -118,19 +120,20 @@ def _is_candidate(file: Path) -> bool:
 
 def episodes_in(files: Iterable[RecordingFile]) -> list[Episode]:
     """Oldest first. An episode's files go by their steps, since the clock may have been set back between them."""
-    parts: dict[str, list[list[Entry]]] = {}
+    parts: dict[str, list[RecordingFile]] = {}
     for file in files:
-        if entries := list(file.entries):
-            parts.setdefault(entries[0].header.episode, []).append(entries)
+        if file.entries:
+            parts.setdefault(file.entries[0].header.episode, []).append(file)
     return sorted(map(_joined, parts.values()), key=lambda episode: episode.entries[0].time)
 
 
-def _joined(parts: list[list[Entry]]) -> Episode:
-    parts.sort(key=lambda part: part[0].step)
+def _joined(parts: list[RecordingFile]) -> Episode:
+    parts.sort(key=lambda part: part.entries[0].step)
     entries: list[Entry] = []
     for part in parts:  # a server that restarted from an older journal has taken some steps again
-        entries = [entry for entry in entries if entry.step < part[0].step + bool(entry.error)] + part
-    return Episode(entries[0].header, [part[0].place.file for part in parts], entries)
+        entries = [entry for entry in entries if entry.step < part.entries[0].step + entry.is_error] + part.entries
+    damage = next((part.damage for part in parts if part.damage), None)
+    return Episode(entries[0].header, [part.path for part in parts], entries, damage)
 
 
 def open_recording(path: Path, on_trouble: Callable[[RecordingFile], None] = lambda file: None) -> list[Episode]:

@@ -45,8 +45,10 @@ class Recorder:
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, request: StepRequest, result: StepResult, robot: Robot) -> None:
-        """A step, or the reset of a robot that commits. Never waits."""
+    def add(
+        self, request: StepRequest, result: StepResult, robot: Robot, address: str | None, loss: str | None
+    ) -> None:
+        """A step, or the reset of a robot that commits, with why its history is gone if it is. Never waits."""
         header = {
             "kind": KIND,
             "format": FORMAT,
@@ -62,6 +64,7 @@ class Recorder:
             "kind": "step" if result.ran else "reset",
             "step": result.journal.step,
             "time": time.time(),
+            "address": address,
             "request": request.message,
             "cameras": request.cameras,
             "prompt": request.prompt,
@@ -72,15 +75,17 @@ class Recorder:
             "queue_ms": result.queue_ms,
             "context_frames": result.context_frames,
             "history": result.history,
+            "loss": loss,
             "video": result.video,
         }
         if not self._enqueue(result.journal.episode, header, entry):
             with self._lock:
                 self._dropped += result.ran
 
-    def add_error(self, episode: str, kind: str, message: bytes, error: str) -> None:
+    def add_error(self, episode: str, kind: str, message: bytes, error: str, address: str | None) -> None:
         """A request that was "refused" or "failed", if it follows a step of this episode that is on the disk."""
-        self._enqueue(episode, None, {"kind": kind, "time": time.time(), "request": message, "error": error})
+        entry = {"kind": kind, "time": time.time(), "address": address, "request": message, "error": error}
+        self._enqueue(episode, None, entry)
 
     def status(self) -> dict[str, Any]:
         return {

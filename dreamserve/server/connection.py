@@ -10,6 +10,7 @@ from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
+from dreamserve.events import StepName
 from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import dialect_of
@@ -69,7 +70,7 @@ class Connection:
         self._dialect = dialect_of(service.engine.policy)
         self._peer: Peer = socket.scope["extensions"][PEER]["protocol"]
         self._owner = SessionOwner(self._peer.is_alive, address)
-        self._last_step: tuple[str, str] | None = None  # its session's id, and its episode
+        self._last_step: tuple[str, StepName] | None = None  # with its session's id
         self._session_id: str | None = None  # of the message being answered, as far as that can be told
         self._to_record = b""  # that message, should it end in an error
         self._next_reset_at = 0.0
@@ -146,17 +147,17 @@ class Connection:
 
     def _report(self, kind: str, error: str, trace: BaseException | None = None) -> None:
         """For the page, the log and the recording. A message that names no session counts as the last one's."""
-        session_id, episode = self._last_step or (None, None)
+        session_id, step = self._last_step or (None, None)
         if self._session_id not in (None, session_id):
             session_id, table = self._session_id, self._engine.sessions.table
             session = table.sessions.get(key := key_of(session_id or ""))
             is_its_own = table.owner_of(key) in (None, self._owner)
-            episode = session.journal.episode if session and is_its_own else None
+            step = session.journal.name if session and is_its_own else None
         if session_id:
             self._engine.sessions.note_error(self._owner, session_id)
-        self._service.events.add(kind, error, session_id, self._owner.address, trace)
-        if episode and self._engine.recorder and self._defaults.record:
-            self._engine.recorder.add_error(episode, kind, self._to_record, error)
+        self._service.events.add(kind, error, session_id, self._owner.address, step, trace)
+        if step and self._engine.recorder and self._defaults.record:
+            self._engine.recorder.add_error(step[0], kind, self._to_record, error, self._owner.address)
 
     async def _answer(self, message: Message) -> bytes | str:
         if message.data is None:
@@ -185,7 +186,7 @@ class Connection:
             self._peer.urgent = request.priority == "high"
             self._session_id = self._owner.session_id(request.session_id, request.env_id)
             result = await service.step(self._owner, request, arrived)
-        self._last_step = result.session_id, result.journal.episode
+        self._last_step = result.session_id, result.journal.name
         return form.pack(result, self._previous_ms)
 
     def _named_session(self, data: bytes) -> str | None:

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from dreamserve.engine.engine import Engine
+from dreamserve.errors import Dropped
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder
 from dreamserve.server.intake import Intake
@@ -34,11 +35,17 @@ class Service:
 
     async def step(self, owner: SessionOwner, request: StepRequest, arrived: float) -> StepResult:
         """The engine's step, measured and kept for the page. `arrived` is by `time.perf_counter`."""
-        key = key_of(owner.session_id(request.session_id, request.env_id))
+        key = key_of(session_id := owner.session_id(request.session_id, request.env_id))
+        robot = self.engine.policy.robots[request.model_request.adapter]
         with self.predictions.around_step(key, request) as request:
-            result = await self.engine.step(owner, request)
+            try:
+                result = await self.engine.step(owner, request)
+            except Dropped:
+                if not owner.open:
+                    self.timeline.note_abandoned(owner, session_id, robot, 1000 * (time.perf_counter() - arrived))
+                raise
             if result.ran:
-                seconds, robot = time.perf_counter() - arrived, self.engine.policy.robots[request.model_request.adapter]
+                seconds = time.perf_counter() - arrived
                 self.metrics.observe(result, request.priority, seconds)
                 if session := self.engine.sessions.table.sessions.get(key):  # else it was ended during the step
                     request = in_episode(request, session.saved)

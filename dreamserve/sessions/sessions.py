@@ -95,8 +95,8 @@ class Sessions:
                 start = self._in_order(owner, key, request.part, start, robot)
             last = start.session.saved if start.session else None
             request = order.in_episode(request, last)
-            self._accept(owner, key, request, start)
             journal = last.result.journal if last else Journal(identity)
+            self._accept(owner, key, request, start, journal)
             retried = replace(last.result, ran=False) if last and start.retry else None
             known = order.without_a_step(request, journal, last, robot)
             try:
@@ -129,7 +129,7 @@ class Sessions:
         if result.ran:
             self.counts[history] += 1
         if turn.start.loss:
-            self.events.add("lost", turn.start.loss, turn.session_id, turn.owner.address)
+            self.events.add("lost", turn.start.loss, turn.session_id, turn.owner.address, (turn.journal.episode, 1))
         if not was_ended():
             self._log_once(self.table.claim(key), turn, robot)
             self.table.put(key, _session(saved, request))
@@ -152,14 +152,19 @@ class Sessions:
         owner.close()
         for request in resets:
             self._reset_unless_held(owner, self._keys_to_reset(owner, request))
+        left = []
         for key in [key for key in owner.stepped if self.table.owner_of(key) is owner]:
             if self.table.claims[key].unnamed:
                 self._end(key, "its socket closed, and it had no session_id", lost=False, stored=False)
             elif session := self.table.sessions.get(key):
                 self._release(session.journal.episode)
-                left = f"is left at step {session.journal.step}: its socket has closed"
-                self.events.add("ended", left, session.saved.result.session_id, owner.address)
+                left.append(session)
             self.table.disown(key)
+        if left:  # in one line, since a client that never resets leaves all its episodes
+            last = max(left, key=lambda session: session.used_at).saved.result
+            others = f", which leaves {len(left)} sessions in all" if len(left) > 1 else ""
+            closed = f"is left at step {last.journal.step}: its socket has closed{others}"
+            self.events.add("ended", closed, last.session_id, owner.address)
 
     async def end(self, session_id: str) -> bool:
         """An operator's ending, which the robot is told as `lost`. Returns whether there was such a session."""
@@ -250,12 +255,12 @@ class Sessions:
         if part.kind == "commit":
             self._note_received(key, session)
         claim = self.table.claims.get(key, Claim())
-        may_repeat = claim.owner is not owner and claim.received != (session.journal.episode, session.journal.step)
+        may_repeat = claim.owner is not owner and claim.received != session.journal.name
         return replace(start, retry=order.check_order(part, session.saved, may_repeat, robot))
 
     def _note_received(self, key: str, session: Session) -> None:
         if session.saved.progress and session.saved.progress.expects == "commit":
-            self.table.claim(key).received = session.journal.episode, session.journal.step
+            self.table.claim(key).received = session.journal.name
 
     async def _recall(self, key: str, request: StepRequest) -> tuple[Session | None, str | None]:
         """The session from memory or disk, or else why it is lost, if it is."""
@@ -288,14 +293,14 @@ class Sessions:
             self.table.claim(other).lost = True
             self.on_end(other, "it made way under --state-budget", False)
 
-    def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start) -> None:
+    def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start, journal: Journal) -> None:
         """Nothing before this has changed a session or its owner."""
         claim = self.table.claim(key)
         if claim.owner and claim.owner is not owner:
             other = claim.owner.address or "another connection"
             how = "repeated its last request" if start.retry else "starts over; give each robot its own id"
             taken = f"a new connection has taken the id from {other}, whose socket is still open, and {how}"
-            self.events.add("takeover", taken, request.session_id, owner.address)
+            self.events.add("takeover", taken, request.session_id, owner.address, (journal.episode, journal.step or 1))
         claim.owner, claim.shared = owner, claim.shared or start.shared
         claim.unnamed, claim.env_id = request.session_id is None, request.env_id
         owner.note_step(key)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dreamserve.events import StepName
 from dreamserve.policy import Adapter
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.sessions.owner import SessionOwner
@@ -47,8 +48,7 @@ class Claim:
     shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
     lost: bool = False  # its history went without its robot asking
     over_budget: bool = False  # and it went for the journals' size
-    # The episode and step whose chunk its robot is known to have got, since it has sent something after it.
-    received: tuple[str, int] | None = None
+    received: StepName | None = None  # whose chunk its robot is known to have got, since it has sent something after it
     unnamed: bool = False  # it ends with its owner
     env_id: str | None = None  # of the last request that was accepted
     noted: set[str] = field(default_factory=set)  # what has been logged of its requests

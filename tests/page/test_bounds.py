@@ -105,6 +105,13 @@ def test_a_chunk_that_came_too_late_is_an_event():
     )
 
 
+def test_only_repeats_at_one_step_count_as_one():
+    seen = Events()
+    for step in (1, 1, 2):
+        seen.add("refused", "no prompt", "arm", step=("episode", step))
+    assert {(event.step[1], event.count) for event in seen.newest_first()} == {(1, 2), (2, 1)}
+
+
 def test_a_flood_fills_neither_the_log_nor_the_list(caplog):
     seen = Events()
     seen.add("failed", "the first\nof all", "arm")
@@ -134,7 +141,7 @@ def test_refusals_keys_and_ends_name_the_robot_in_the_list_and_the_log(serve, ch
     server = serve(api_key="open-sesame", steps="0")
     caplog.set_level(logging.INFO)
     robot = server.robot()
-    for name in ("first", "second"):
+    for name in ("earlier", "first", "second"):
         robot.ask(chunks.requests[0] | {"session_id": name})
     robot.reset(session_id="first")
     unreadable = robot.refused(b"\xc1")
@@ -154,11 +161,12 @@ def test_refusals_keys_and_ends_name_the_robot_in_the_list_and_the_log(serve, ch
     for line in (
         "session 'first' is left at step 1: its robot has begun 'second'",
         "session 'first' has ended at step 1: its robot reset it",
-        "session 'second' is left at step 1: its socket has closed",
+        "session 'second' is left at step 1: its socket has closed, which leaves 2 sessions in all",
         f"refused a request from 127.0.0.1, session 'third': {short}",
         "refused a connection from 127.0.0.1: the API key is missing or wrong",
     ):
         assert line in caplog.text
+    assert caplog.text.count("its socket has closed") == 1
     assert "guess" not in caplog.text + json.dumps(listed(server))
 
     # The plain address: the page for a browser, and for a program what it always got.

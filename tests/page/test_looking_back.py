@@ -1,13 +1,15 @@
 """The page after the fact: the timeline, finished episodes and events."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
+from websockets.exceptions import InvalidStatus
 
 from dreamserve.server.page import timeline
 from tests.support.browser import HTML_ID, HTML_PROMPT, kept, shade, take_step
-from tests.support.servers import wait_for
+from tests.support.servers import Gate, wait_for
 
 
 def test_the_timeline_and_a_latency_bar_lead_to_each_step(quick, tab):
@@ -94,6 +96,11 @@ def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
     quick.hang_up(robot)
     expect(tab("#notice-text")).to_contain_text("Its robot has disconnected.")
 
+    tab('#sessions li:has-text("episode-1")').click()  # from which following would lead straight away
+    expect(tab("#follow")).not_to_be_checked()
+    tab.after_two_polls()
+    expect(tab("#detail-id")).to_have_text("episode-1")
+
 
 @pytest.mark.slow
 def test_three_live_robots_among_97_finished_episodes(serve, tab):
@@ -162,12 +169,62 @@ def test_events_are_listed_and_lead_to_their_step(quick, tab):
 
 
 @pytest.mark.slow
+def test_a_late_chunk_a_robot_that_gave_up_waiting_and_one_that_was_not_admitted(serve, tab, chunks):
+    server = serve(steps="0", kv_blocks=28)
+    slow, impatient = server.robot(), server.robot()
+    take_step(impatient, "impatient", 50)
+    (gate := Gate(server)).hold(slow, chunks.requests[0] | {"session_id": "slow", "return_video": True})
+    impatient.send(chunks.requests[1] | {"session_id": "impatient"})
+    wait_for(lambda: server.status()["queue"]["waiting"])
+    time.sleep(1.7)  # longer than a chunk lasts
+    server.hang_up(impatient)
+    gate.open()
+    slow.receive()
+    with pytest.raises(InvalidStatus):
+        server.robot("/adapters/none")
+
+    tab.open(server, "slow")
+    expect(tab("#steps .late:not(.marked)")).to_have_count(1)
+    for row, said in enumerate(
+        [
+            r"Not admitted 127\.0\.0\.1.*'none'",
+            r"Lateslow .*step 1 took \S+ s, and a chunk lasts 1.60 s; it also predicted video",
+            r"Lateimpatient .*its robot left without a chunk after waiting \S+ s",
+        ]
+    ):
+        expect(tab("#events li").nth(row)).to_contain_text(re.compile(said))
+    tab("#events li").nth(2).locator("button").click()
+    expect(tab("#step-events")).to_contain_text("left without a chunk")
+    assert shade(tab) == 50
+
+
+@pytest.mark.slow
+def test_an_open_page_outlasts_a_restart_of_its_server(serve, tab, tmp_path):
+    server = serve(steps="0", state_dir=tmp_path)
+    take_step(server.robot(), "arm", 50)
+    tab.open(server)
+    tab("#steps div").click()
+    tab.may_fail = True
+    server.stop()
+    expect(tab("#unreachable")).to_be_visible()
+
+    server = serve(steps="0", state_dir=tmp_path, port=server.url.rpartition(":")[2])
+    expect(tab("#unreachable")).to_be_hidden()
+    take_step(server.robot(), "arm", 100)
+    tab.shows_step(2)
+    expect(tab("#timeline-summary")).to_have_text("1 recent step · the chosen step is no longer kept")
+    assert shade(tab) == 100
+
+
+@pytest.mark.slow
 def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
     monkeypatch.setattr(timeline, "MAX_STEPS", 3)
     monkeypatch.setattr(timeline, "EXACT_BYTES", 64 * 96 * 3)
     server = serve(steps="0")
+    take_step(robot := server.robot(), "arm", 40)
+    robot.refused({"session_id": "arm"})
     robot = server.robot()
-    for step in (1, 2, 3):
+    for step in (2, 3):
         take_step(robot, "arm", 40 * step)
     wait_for(lambda: isinstance(kept(server, "arm").steps[1].picture.pixels, bytes))
     tab.open(server)
@@ -175,8 +232,11 @@ def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
     tab.shows_step(1)
     expect(tab("#canvas-size")).to_contain_text("kept as a JPEG")
     assert shade(tab) == 40
+    refusal = tab("#events li").filter(has_text="Refused")
+    expect(refusal.locator("button")).to_have_text("arm")
 
     take_step(robot, "arm", 160)
+    expect(refusal.locator("b")).to_have_text("arm")  # and no link to another step
     expect(tab("#timeline-summary")).to_contain_text("the chosen step is no longer kept")
     tab.shows_step(2)
     robot.reset()

@@ -24,8 +24,8 @@ from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.server.viewer import open_viewer
-from tests.support.browser import HTML_ID, HTML_PROMPT
-from tests.support.episodes import DATA, LEFT, RIGHT, WRIST
+from tests.support.browser import HTML_ID, HTML_PROMPT, take_step
+from tests.support.episodes import DATA, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
 from tests.support.servers import Running, wait_for
 
@@ -84,6 +84,7 @@ def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab
         find("2024 9:05", "morning")  # between its two steps
         find("2024 09:04:29")
         find("HATCH", "morning")
+        find("b.msgpack", HTML_ID)
         find("arms", "arms")
         tab("#sessions li").click()
         expect(tab("#detail-id")).to_have_text("arms")
@@ -93,10 +94,11 @@ def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab
         expect(tab("#chunk-size")).to_contain_text("16 actions · after a first frame")
 
         tab('#events li:has-text("Refused") button').click()
-        expect(tab("#notice-text")).to_contain_text("last request was refused: 'observation/joint_position' has shape")
-        expect(tab("#particulars")).to_contain_text(
-            re.compile("queue .*guidance_scale 5.*release 0.1.0 · droid.msgpack")
-        )
+        expect(tab("#notice-text")).to_have_text("This episode's last request was refused.")
+        expect(tab("#step-events")).to_contain_text(f"'{JOINTS}' has shape")
+        for said in ("queue", "guidance_scale 5", "release 0.1.0 · droid.msgpack", f"{JOINTS} is "):
+            expect(tab("#particulars")).to_contain_text(said)
+        expect(tab("#event-kind option")).to_have_text(["All kinds", "Refused", "Failed", "History lost", "Late"])
 
         find(
             datetime.fromtimestamp(open_recording(FORMAT_1)[0].entries[0].time, BROWSERS_ZONE).strftime("%F %T"), "arm"
@@ -115,6 +117,40 @@ def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab
         assert tab.canvas()[:180, 320:].mean((0, 1)) == pytest.approx(sent.mean((0, 1)), abs=1)
         assert not tab.overflows_a_phone()
         tab.page.goto("about:blank")
+
+
+@pytest.mark.slow
+def test_a_damaged_step_leaves_a_gap_that_shows(folder, tab):
+    header, first, second = variant("arm", "2024-03-14 09:00:00")
+    third = variant("arm", "2024-03-14 09:10:00", step=3)[1]
+    (folder / "a.msgpack").write_bytes(header + first + second[:-9] + bytes([second[-9] ^ 1]) + second[-8:] + third)
+    with viewing(folder) as viewer:
+        tab.open(viewer)
+        expect(tab("#sessions .tag")).to_have_text("damaged")
+        expect(tab("#notice-text")).to_contain_text(re.compile("Part of this episode is missing: .*a.msgpack"))
+        tab.shows_step(3)
+        expect(tab("#steps div").last).to_have_attribute("title", re.compile("step 3 · after a gap"))
+        tab.page.goto("about:blank")
+
+
+def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder):
+    server = serve(steps="0", record=folder, max_sessions=1)
+    robot, other = server.robot(), server.robot()
+    take_step(robot, "arm", 50)
+    take_step(other, "other", 50)
+    take_step(robot, "arm", 50)
+    robot.refused({"session_id": "arm", JOINTS: np.arange(3.0), "prompt": "fold"})
+    live = [event for event in server.json("/ui/data/overview")["events"] if event["kind"] != "late"]
+    server.stop()
+
+    with viewing(folder) as viewer:
+        wait_for(lambda: len(viewer.library.shelf.episodes) == 3)
+        refusal, loss = [event for event in viewer.json("/ui/data/overview")["events"] if event["kind"] != "late"]
+        for recorded, seen in zip((refusal, loss), live, strict=True):
+            assert all(recorded[key] == seen[key] for key in ("kind", "message", "session_id", "address"))
+        assert "--max-sessions" in loss["message"] and loss["address"] == "127.0.0.1"
+        sent = viewer.json(f"/ui/data/overview?selected={refusal['key']}")["selected"]["step"]["next_request"]
+        assert list(sent) == ["session_id", JOINTS, "prompt"] and sent[JOINTS].endswith(": [0., 1., 2.]")
 
 
 def test_it_keeps_up_with_a_recorder_and_with_damage(folder):

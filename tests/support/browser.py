@@ -1,12 +1,18 @@
 """The page in headless Chromium."""
 
+import shutil
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from dreamserve.sessions.table import key_of
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
+from tests.support.robots import PATIENCE
 
+CHROMIUM = shutil.which("chromium")
+FLAGS = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
 PHONE = {"width": 390, "height": 800}
 HTML_ID = '<b id="injected">arm</b>'
 HTML_PROMPT = "<img id=injected src=x onerror=alert(1)> & <script>alert(2)</script>"
@@ -82,6 +88,27 @@ class Tab:
     def overflows_a_phone(self):
         self.page.set_viewport_size(PHONE)
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+@contextmanager
+def opening_browser():
+    if not CHROMIUM:
+        pytest.skip("chromium is not on PATH")
+    expect.set_options(timeout=1000 * PATIENCE / 4)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
+
+
+@contextmanager
+def opening_tab(browser):
+    """Afterwards it must have had no error, run no user's text, and asked no other host for anything."""
+    with browser.new_context(timezone_id="Asia/Kolkata") as context:
+        tab = Tab(context.new_page())
+        yield tab
+        tab.page.unroute_all(behavior="ignoreErrors")
+        assert tab("#injected").count() == 0
+    assert [error for error in tab.errors if not (tab.may_fail and "Failed to load resource" in error)] == []
+    assert [url for url in tab.requests if not url.removeprefix("blob:").startswith(tab.origin + "/")] == []
 
 
 def take_step(robot, session_id, shade, prompt="fold the towel"):

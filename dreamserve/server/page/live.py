@@ -1,7 +1,6 @@
 """What the page shows of a running server."""
 
 import time
-from bisect import bisect
 from itertools import islice
 from typing import Any
 
@@ -82,15 +81,9 @@ class _LiveSource:
         return row | (_of_track(track) if track else {"first_at": last_at})
 
     def _event(self, event: Event) -> dict[str, Any]:
-        """With the step that it leads to: the one that starts over, or else the last before it."""
-        key, step = None if event.session_id is None else key_of(event.session_id), None
-        if track := self._timeline.tracks.get(key or ""):
-            after = track.steps[0].id + bisect(track.steps, event.at, key=lambda kept: kept.facts["at"])
-            if event.kind not in ("lost", "takeover"):
-                step = track.find(after - 1)
-            elif after == track.origin or track.find(after - 1):  # else its own step has gone
-                step = track.find(after)
-        return vars(event) | {"key": key, "step": step.id if step else None}
+        key = None if event.session_id is None else key_of(event.session_id)
+        kept = self._timeline.named.get(event.step) if event.step else None
+        return vars(event) | {"key": key, "step": kept.id if kept else None}
 
     def _detail(self, track: Track, step_id: int | None) -> dict[str, Any]:
         """A step that is no longer kept gives way to the oldest that is."""
@@ -98,6 +91,7 @@ class _LiveSource:
         index, robot = step.id - steps[0].id, policy.robots[step.adapter]
         filmed = next((kept for kept in steps[index::-1] if kept.video), None)
         shown = {
+            "address": step.address,
             "prompt": step.prompt,
             "adapter": step.adapter,
             "priority": step.priority,
@@ -136,4 +130,4 @@ def _row_out_of_memory(track: Track) -> dict[str, Any]:
 
 def _of_track(track: Track) -> dict[str, Any]:
     successor = dict(zip(("key", "id"), track.successor, strict=True)) if track.successor else None
-    return {"first_at": track.steps[0].facts["at"], "address": track.address, "successor": successor}
+    return {"first_at": track.steps[0].facts["at"], "address": track.steps[-1].address, "successor": successor}

@@ -3,20 +3,25 @@
 import asyncio
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from dreamserve.errors import Refusal
 from dreamserve.policy import View
+from dreamserve.protocol.codec import describe
+from dreamserve.protocol.step_request import read_map
+from dreamserve.protocol.values import plain
 from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import Content, Entry, Unreadable
 from dreamserve.recording.format import Episode
 from dreamserve.recording.library import Library, Shelf
 from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk, lateness
 
-_EVENTS_OF_A_KIND, _PROMPTS, _DAMAGED_FILES = 100, 16, 20
+_EVENTS_OF_A_KIND, _PROMPTS, _DAMAGED_FILES, _KEYS = 100, 16, 20, 32
 
 
 class RecordedSource:
@@ -25,7 +30,8 @@ class RecordedSource:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._listing = lru_cache(1)(_listing)
-        self._read = lru_cache(4)(_read)  # the page asks for a step twice a second
+        # The page asks for a step twice a second.
+        self._read, self._describe_request = lru_cache(4)(_read), lru_cache(4)(_describe_request)
 
     async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
         return await asyncio.to_thread(self._overview, key, step, listed)
@@ -66,13 +72,16 @@ class RecordedSource:
         entry = steps[index]
         (content, picture, damage), header = self._read(entry), entry.header
         filmed = next((each for each in range(index, -1, -1) if steps[each].has_video), None)
+        error = next((each for each in episode.entries if each.is_error and each.step == entry.step + 1), None)
         shown = {
+            "address": entry.address,
             "prompt": entry.prompt,
             "adapter": header.adapter,
             "model": header.model,
             "release": header.release,
             "file": entry.place.file.name,
             "damage": damage,
+            "next_request": self._describe_request(error) if error else None,
             "picture": picture.describe() if picture else None,
             "video": None if filmed is None else _facts(filmed, steps[filmed]),
         }
@@ -106,8 +115,10 @@ def _row(key: str, episode: Episode) -> dict[str, Any]:
     return {
         "key": key,
         "id": episode.header.session_id,
-        "state": last.kind if last.error else "recorded",
-        "ended": last.error,
+        "state": last.kind if last.is_error else "damaged" if episode.damage else "recorded",
+        "damage": episode.damage,
+        "files": [file.name for file in episode.files],
+        "address": last.address,
         "adapter": episode.header.adapter,
         "prompt": prompts[0],
         "prompts": prompts[1:_PROMPTS],
@@ -117,17 +128,24 @@ def _row(key: str, episode: Episode) -> dict[str, Any]:
     }
 
 
+def _total_ms(entry: Entry) -> float:
+    return entry.infer_ms + (entry.queue_ms or 0)
+
+
+def _lateness(entry: Entry) -> str | None:
+    return lateness(entry.header.robot, f"step {entry.step} took", _total_ms(entry))
+
+
 def _facts(index: int, entry: Entry) -> dict[str, Any]:
-    total_ms = entry.infer_ms + (entry.queue_ms or 0)
     return {
         "id": index,
         "step": entry.step,
         "at": entry.time,
         "history": entry.history,
-        "late": bool(lateness(entry.header.robot, entry.step, total_ms)),
+        "late": bool(_lateness(entry)),
         "infer_ms": entry.infer_ms,
         "queue_ms": entry.queue_ms,
-        "total_ms": total_ms,
+        "total_ms": _total_ms(entry),
         "context_frames": entry.context_frames,
     }
 
@@ -136,15 +154,25 @@ def _events(key: str, episode: Episode) -> Iterator[dict[str, Any]]:
     index = -1
     for entry in episode.entries:
         index += entry.kind == "step"
-        found = {
-            entry.kind: entry.error,
-            "lost": entry.history == "lost" and "this episode began where another should have gone on",
-            "late": lateness(entry.header.robot, entry.step, entry.infer_ms + (entry.queue_ms or 0)),
-        }
+        unexplained = entry.history == "lost" and "this episode began where another should have gone on"
+        found = {entry.kind: entry.error, "lost": entry.loss or unexplained, "late": _lateness(entry)}
         for kind, message in found.items():
             if message:
-                who = {"session_id": episode.header.session_id, "key": key, "step": index if index >= 0 else None}
-                yield {"kind": kind, "at": entry.time, "message": message, "count": 1} | who
+                who = {"session_id": episode.header.session_id, "address": entry.address, "key": key}
+                yield who | {"kind": kind, "at": entry.time, "message": message, "step": index if index >= 0 else None}
+
+
+def _describe_request(entry: Entry) -> dict[str, str]:
+    """What each of its keys held, with the values of a small array. Nothing, if it is no map."""
+    described = {}
+    with suppress(Refusal, Unreadable):
+        for key, value in islice(read_map(entry.content().request).items(), _KEYS):
+            with suppress(Refusal):
+                value = plain(key, value)
+            is_small = isinstance(value, np.ndarray) and value.size <= 32 and value.dtype.kind in "biuf"
+            values = f": {np.array2string(value.ravel(), 1000, 4, separator=', ')}" if is_small else ""
+            described[key[:80]] = describe(value) + values
+    return described
 
 
 def _read(entry: Entry) -> tuple[Content | None, Still | None, str | None]:

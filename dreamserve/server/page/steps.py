@@ -63,11 +63,11 @@ def around(index: int, count: int) -> range:
     return range(start, min(start + _BARS, count))
 
 
-def lateness(robot: Robot, step: int, total_ms: float) -> str | None:
+def lateness(robot: Robot, what: str, total_ms: float) -> str | None:
     """In words, if the robot has waited for longer than a chunk takes to play."""
     if not robot.fps or total_ms <= 1000 * robot.chunk_seconds:
         return None
-    return f"step {step} took {total_ms / 1000:.2f} s, and a chunk lasts {robot.chunk_seconds:.2f} s"
+    return f"{what} {total_ms / 1000:.2f} s, and a chunk lasts {robot.chunk_seconds:.2f} s"
 
 
 def describe_chunk(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamserve.events import Events
+from dreamserve.events import Events, StepName
 from dreamserve.policy import Adapter
 from dreamserve.recording.entries import pose_of
 from dreamserve.robot import Robot
@@ -29,7 +29,9 @@ _OVERHEAD_BYTES = 4096  # for a step's small objects
 class KeptStep:
     track: "Track"
     id: int
+    name: StepName
     facts: dict[str, Any]  # as its bar shows them
+    address: str | None
     prompt: str
     adapter: Adapter
     priority: str
@@ -56,7 +58,6 @@ class Track:
     origin: int = field(default_factory=lambda: time.time_ns() // 1000)
     steps: deque[KeptStep] = field(default_factory=deque)  # never empty
     robot: tuple[str, str | None] = ("", None)  # the connection and the environment of its last step
-    address: str | None = None
     ended: str | None = None  # why, once the session has left memory
     on_disk: bool = False  # and it can go on from there
     successor: tuple[str, str] | None = None  # the key and id that its robot has gone on to
@@ -78,6 +79,7 @@ class Timeline:
     def __init__(self, events: Events) -> None:
         self.tracks: dict[str, Track] = {}  # by the session's key
         self.steps: dict[KeptStep, None] = {}  # oldest first
+        self.named: dict[StepName, KeptStep] = {}
         self.nbytes = 0
         self._events = events
         self._ended: dict[str, None] = {}  # keys, oldest first
@@ -89,14 +91,16 @@ class Timeline:
         self, owner: SessionOwner, request: StepRequest, result: StepResult, robot: Robot, total_ms: float
     ) -> KeptStep:
         track, number = self._track(owner, request, result.session_id), result.journal.step
-        late = lateness(robot, number, total_ms)
+        late = lateness(robot, f"step {number} took", total_ms)
         step_id = track.steps[-1].id + 1 if track.steps else track.origin
         facts = {"id": step_id, "step": number, "at": time.time(), "history": result.history, "late": bool(late)}
         timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": total_ms}
         step = KeptStep(
             track=track,
             id=step_id,
+            name=result.journal.name,
             facts=facts | timings | {"context_frames": result.context_frames},
+            address=owner.address,
             prompt=request.prompt,
             adapter=request.model_request.adapter,
             priority=request.priority,
@@ -108,7 +112,8 @@ class Timeline:
             video=result.video,
         )
         track.steps.append(step)
-        self.steps[step], self.nbytes = None, self.nbytes + step.nbytes
+        self.steps[step], self.named[step.name] = None, step
+        self.nbytes += step.nbytes
         if step.picture:
             self._exact[step] = step.picture.nbytes
             self._exact_bytes += step.picture.nbytes
@@ -116,8 +121,15 @@ class Timeline:
         if self._exact_bytes > EXACT_BYTES and (self._compressing is None or self._compressing.done()):
             self._compressing = asyncio.create_task(self._compress())
         if late:
-            self._events.add("late", late, result.session_id, owner.address)
+            cause = "; it also predicted video" if request.model_request.return_video else ""
+            self._events.add("late", late + cause, result.session_id, owner.address, step.name)
         return step
+
+    def note_abandoned(self, owner: SessionOwner, session_id: str, robot: Robot, waited_ms: float) -> None:
+        """Its robot has closed the socket before the step could start."""
+        if late := lateness(robot, "its robot left without a chunk after waiting", waited_ms):
+            track = self.tracks.get(key_of(session_id))
+            self._events.add("late", late, session_id, owner.address, track.steps[-1].name if track else None)
 
     def amend(self, step: KeptStep, **media: Any) -> None:
         """Give a step another `picture` or `video`, if it is still kept."""
@@ -149,7 +161,7 @@ class Timeline:
                         self._events.add("ended", left, last.session_id, owner.address)
             self.tracks[key] = Track(key, session_id)
         track = self.tracks[key]
-        track.robot, track.address, track.ended, track.successor = robot, owner.address, None, None
+        track.robot, track.ended, track.successor = robot, None, None
         self._ended.pop(key, None)
         return track
 
@@ -163,6 +175,7 @@ class Timeline:
     def _drop(self, step: KeptStep) -> None:
         """It is its track's oldest."""
         del self.steps[step]
+        self.named.pop(step.name, None)
         self.nbytes -= step.nbytes
         self._exact_bytes -= self._exact.pop(step, 0)
         step.track.steps.popleft()

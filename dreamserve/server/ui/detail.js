@@ -18,7 +18,7 @@ export function showDetail(session, detail, events) {
   known = session ?? (known?.key === selection.key ? known : null);
   if (session) $("#detail").style.setProperty("--hue", hueOf(session.key));
   setText($("#detail-id"), known?.id ?? "Unknown session");
-  setText($("#detail-address"), known?.address ?? "");
+  setText($("#detail-address"), detail?.step?.address ?? known?.address ?? "");
   $("#follow").checked = selection.follow;
 
   const [tone, text] = notice(session, detail) ?? [];
@@ -34,14 +34,15 @@ export function showDetail(session, detail, events) {
 function notice(session, detail) {
   if (!session && recorded) return ["warn", "This episode is not among those that have been read."];
   if (!session) return ["warn", "The server no longer has this session."];
-  const { state, ended, successor, step, last_at } = session;
+  const { state, ended, successor, step, last_at, damage } = session;
   const next = successor ? ` Its robot has gone on to ${successor.id}.` : "";
   if (state === "ended") return ["", `This session has ended: ${ended}.${next}`];
   if (state === "stored") return ["", `This session has left memory: ${ended}. It can go on from the state folder.`];
   if (state === "left") return ["", `This episode is over.${next}`];
   if (state === "disconnected") return ["warn", `Its robot has disconnected. The last step was at ${moment(last_at)}.`];
-  if (state === "refused") return ["bad", `This episode's last request was refused: ${ended}`];
-  if (state === "failed") return ["bad", `This episode's last request failed: ${ended}`];
+  if (damage) return ["warn", `Part of this episode is missing: ${damage}.`];
+  if (state === "refused") return ["bad", "This episode's last request was refused."];
+  if (state === "failed") return ["bad", "This episode's last request failed."];
   if (step === 0) return ["", "An episode has begun, and has taken no step."];
   if (detail && !detail.step) return ["", "None of its steps is kept. The next one will appear here."];
 }

@@ -1,9 +1,11 @@
-// What went wrong, newest first. An event of a session that is still listed leads to its step.
+// What went wrong, newest first. An event leads to its step while that is kept.
 
 import { $, html, redraw, setText } from "/ui/dom.js";
 import { count, facts, moment } from "/ui/format.js";
 import { goTo } from "/ui/selection.js";
+import { recorded } from "/ui/setup.js";
 
+/** The gravest first. */
 export const EVENT_KINDS = {
   refused: ["Refused", "bad"],
   failed: ["Failed", "bad"],
@@ -14,11 +16,15 @@ export const EVENT_KINDS = {
   late: ["Late", "warn"],
 };
 
+const NEVER_RECORDED = ["takeover", "key", "denied"];
+
 const kinds = $("#event-kind");
 
 let rows = [];
 
-kinds.append(...Object.entries(EVENT_KINDS).map(([value, [name]]) => html("option", { value }, name)));
+for (const [value, [name]] of Object.entries(EVENT_KINDS)) {
+  if (!(recorded && NEVER_RECORDED.includes(value))) kinds.append(html("option", { value }, name));
+}
 kinds.addEventListener("change", showRows);
 $("#events").addEventListener("click", ({ target }) => {
   const { key, step } = target.closest("button")?.dataset ?? {};
@@ -26,8 +32,8 @@ $("#events").addEventListener("click", ({ target }) => {
 });
 
 export function showEvents(events, sessions) {
-  const listed = new Set(sessions.map(({ key }) => key));
-  rows = events.map((event) => ({ ...event, leads: listed.has(event.key) }));
+  const notBegun = new Set(sessions.filter(({ step }) => step === 0).map(({ key }) => key));
+  rows = events.map((event) => ({ ...event, leads: event.step !== null || notBegun.has(event.key) }));
   showRows();
 }
 

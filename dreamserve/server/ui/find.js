@@ -1,4 +1,5 @@
-// The search of the list. Every word must be in a session's id, prompts, address or dates, or be a time when it ran.
+// The search of the list. Every word must be in a session's id, prompts, address, files or dates, or be a time
+// when it ran.
 
 import { day } from "/ui/format.js";
 
@@ -8,8 +9,9 @@ export function matches(search) {
   const words = search.toLowerCase().split(/\s+/).filter(Boolean);
   return (session) => {
     if (!words.length) return true;
-    const { id, prompt, prompts = [], adapter, address, first_at, last_at } = session;
-    const text = [id, prompt, ...prompts, adapter, address, day(first_at), day(last_at)].join("\n").toLowerCase();
+    const { id, prompt, prompts = [], files = [], adapter, address, first_at, last_at } = session;
+    const parts = [id, prompt, ...prompts, ...files, adapter, address, day(first_at), day(last_at)];
+    const text = parts.join("\n").toLowerCase();
     return words.every((word) => text.includes(word) || ranAt(word, session));
   };
 }

@@ -64,7 +64,8 @@ async function poll() {
     return rest();
   }
   overview.sessions.sort(liveFirst);
-  (recorded ? showRecordings : showStatus)(overview.status, overview.sessions);
+  if (recorded) showRecordings(overview.status, overview.sessions);
+  else showStatus(overview.status);
   show();
   if (selection.key === key && selection.step === step) await rest();
 }

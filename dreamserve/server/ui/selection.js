@@ -37,9 +37,12 @@ function remember() {
   history.replaceState(null, "", `#${new URLSearchParams(chosen.filter(([, value]) => value !== null))}`);
 }
 
+/** The reader's choice of another session ends the following, which would lead straight away from a finished one. */
+export const choose = (key, step = null) => select({ key, step, follow: selection.follow && key === selection.key });
+
 /** From another panel, which may be a screen away. */
 export function goTo(key, step = null) {
-  select({ key, step });
+  choose(key, step);
   document.querySelector("#detail").scrollIntoView({ block: "nearest" });
 }
 

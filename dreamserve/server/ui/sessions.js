@@ -4,10 +4,10 @@ import { hueOf } from "/ui/colours.js";
 import { $, html, setText } from "/ui/dom.js";
 import { matches } from "/ui/find.js";
 import { age, count, facts, moment, plural } from "/ui/format.js";
-import { select, selection } from "/ui/selection.js";
+import { choose, select, selection } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 
-const TONES = { kept: "good", rebuilt: "warn", lost: "bad", refused: "bad", failed: "bad" };
+const TONES = { kept: "good", rebuilt: "warn", lost: "bad", refused: "bad", failed: "bad", damaged: "warn" };
 const STATE_NAMES = { left: "finished", stored: "on disk", recorded: "" };
 const IDLE_SECONDS = 5;
 const MOST_ROWS = 300;
@@ -17,7 +17,7 @@ const rows = new Map();
 const collator = new Intl.Collator("en", { numeric: true });
 
 const isLive = (session) => session.state === "live";
-const pick = (row) => select({ key: row.dataset.key, step: null });
+const pick = (row) => choose(row.dataset.key);
 
 /** Live ones by id, so that they keep their places. Then the others, newest first. */
 export const liveFirst = (a, b) =>

@@ -28,7 +28,7 @@ export function showRecordings({ path, files, files_read, damaged, damage, probl
   setText($("#about"), facts(plural(episodes.length, "episode"), plural(files, "file")));
   $("#no-episodes").hidden = reading || episodes.length > 0;
   const more = damaged > damage.length ? [`and ${count(damaged - damage.length)} more files`] : [];
-  const all = [["bad", "Folder", problem], ...[...damage, ...more].map((text) => ["warn", "Not read whole", text])];
+  const all = [["bad", "Folder", problem], ["warn", "Not read whole", [...damage, ...more].join("\n")]];
   redraw($("#alerts"), all, () => all.filter(([, , text]) => text).map(drawAlert));
 }
 

@@ -67,7 +67,8 @@ function draw(step, image) {
   if (step.actions) showActions(step);
 }
 
-function particulars({ infer_ms, queue_ms, total_ms, stages_ms, sampling, model, release, file, damage }) {
+function particulars(step) {
+  const { infer_ms, queue_ms, total_ms, stages_ms, sampling, model, release, file, damage, next_request } = step;
   const pairs = (values, text) => facts(...Object.entries(values ?? {}).map(([name, each]) => `${name} ${text(each)}`));
   const queue = queue_ms !== null && `queue ${duration(queue_ms)}`;
   return [
@@ -76,6 +77,7 @@ function particulars({ infer_ms, queue_ms, total_ms, stages_ms, sampling, model,
     ["Sampling", pairs(sampling, String)],
     ["Recorded", facts(model, release && `release ${release}`, file)],
     ["Damage", damage],
+    ["Next request", Object.entries(next_request ?? {}).map(([key, held]) => `${key} is ${held}`).join("\n")],
   ].filter(([, text]) => text);
 }
 
@@ -106,5 +108,6 @@ function drawView(view, { width, height }) {
     width: percent(view.width / width),
     height: percent(view.height / height),
   };
-  return html("div", { style }, html("span", {}, view.camera));
+  const words = view.camera.split(/(?<=[/.])/).flatMap((word) => [word, html("wbr")]);
+  return html("div", { style }, html("span", {}, ...words));
 }

@@ -25,7 +25,7 @@ $("#steps").addEventListener("pointerdown", ({ target }) => {
 
 export function showTimeline(detail, events) {
   $("#timeline").inert = !detail;
-  if (!detail) return;
+  if (!detail) return clear();
   $("#timeline").hidden = !detail.step;
   if (!detail.step) return;
 
@@ -40,19 +40,27 @@ export function showTimeline(detail, events) {
   const gone = selection.step !== null && selection.step !== chosen && "the chosen step is no longer kept";
   setText($("#timeline-summary"), facts(plural(steps, recorded ? "step" : "recent step"), gone));
 
-  const marks = events.filter(({ kind }) => kind !== "late").map(({ step, kind }) => [step, kind]);
-  redraw($("#steps"), [detail.bars, marks, chosen], () => drawBars(detail.bars, new Map(marks), chosen));
+  const marks = events.map(({ step, kind }) => [step, kind]);
+  redraw($("#steps"), [detail.bars, marks, chosen], () => drawBars(detail.bars, marks, chosen));
+}
+
+/** It keeps its place, so that the page does not jump while another session's is on its way. */
+function clear() {
+  setText($("#timeline-summary"), "");
+  redraw($("#steps"), null, () => []);
+  slider.max = 0;
 }
 
 function drawBars(bars, marks, chosen) {
   const top = Math.max(1, ...bars.map((bar) => bar.total_ms));
   return bars.map(({ id, step, at, total_ms, late }, index) => {
-    const [name, tone] = EVENT_KINDS[marks.get(id)] ?? [];
-    const begins = index > 0 && step === 1;
+    const own = marks.filter(([step, kind]) => step === id && !(late && kind === "late")).map(([, kind]) => kind);
+    const [name, tone] = EVENT_KINDS[Object.keys(EVENT_KINDS).find((kind) => own.includes(kind))] ?? [];
+    const begins = index > 0 && step !== bars[index - 1].step + 1 && (step === 1 ? "a new episode" : "after a gap");
     const looks = Object.entries({ late, begins, marked: name, chosen: id === chosen }).filter(([, is]) => is);
     const attributes = {
       class: looks.map(([look]) => look).join(" "),
-      title: facts(`step ${count(step)}`, begins && "a new episode", clock(at), duration(total_ms), name),
+      title: facts(`step ${count(step)}`, begins, clock(at), duration(total_ms), name),
       "data-id": id,
       "data-tone": tone ?? "",
     };
