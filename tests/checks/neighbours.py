@@ -3,7 +3,6 @@
 The server, the robot and its neighbours are three processes. Name some neighbours to run only those.
 """
 
-import io
 import multiprocessing
 import os
 import random
@@ -18,14 +17,13 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from PIL import Image
 from websockets.exceptions import ConnectionClosed
 
 from dreamserve.protocol.codec import pack
 from dreamserve.sessions.table import key_of
 from tests.support import rude
 from tests.support.episodes import DROID, WRIST, episode
-from tests.support.robots import Robot, ServerSaid
+from tests.support.robots import Robot, ServerSaid, compressed
 from tests.support.servers import serve_process
 
 CHUNKS = episode("chunks")
@@ -53,8 +51,7 @@ def sending(make_request, close=False):
 
 
 def with_text():
-    Image.fromarray(REQUEST[WRIST]).save(output := io.BytesIO(), "PNG")
-    return rude.with_pictures(REQUEST, [rude.with_chunks(output.getvalue(), rude.compressed_text(60))] * 16)
+    return rude.with_pictures(REQUEST, [rude.with_chunks(compressed(REQUEST[WRIST]), rude.compressed_text(60))] * 16)
 
 
 def silent(url):

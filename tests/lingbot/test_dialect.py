@@ -1,6 +1,5 @@
 """The order of an episode, and what a client gets for each way of breaking it."""
 
-import io
 import re
 
 import numpy as np
@@ -9,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpi_client import msgpack_numpy as openpi
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
-from PIL import Image
 from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import Refusal, StartupError
@@ -18,6 +16,7 @@ from dreamserve.sessions.table import key_of
 from dreamserve_lingbot.robot import embodiment
 from tests.support.episodes import ROOT
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
+from tests.support.robots import compressed
 from tests.support.servers import serving, wait_for
 
 RUN = sliding()
@@ -34,11 +33,6 @@ def server():
 
 def with_picture(commit, picture):
     return commit | {"obs": [*commit["obs"][:-1], commit["obs"][-1] | {HIGH: picture}]}
-
-
-def png(picture):
-    Image.fromarray(picture).save(content := io.BytesIO(), "PNG")
-    return content.getvalue()
 
 
 def test_openpis_client_which_upstreams_copy(server):
@@ -103,14 +97,14 @@ def test_a_trap_is_refused_by_name_and_loses_nothing(server, name):
 
 
 def test_pictures_are_bounded_once_decoded(server):
-    large = {HIGH: png(np.zeros((3000, 3000, 3), np.uint8))}
+    large = {HIGH: compressed(np.zeros((3000, 3000, 3), np.uint8))}
     assert "64 MiB once decoded" in server.robot().refused(FIRST | {"obs": [VIEW | large] * 4})
 
 
 def test_a_later_prediction_is_not_read_and_other_forms_are_the_same_pictures(server):
     robot = server.robot()
     robot.ask(RESET)
-    RUN.check(0, robot.ask({"obs": [VIEW | {HIGH: png(VIEW[HIGH])}]}))
+    RUN.check(0, robot.ask({"obs": [VIEW | {HIGH: compressed(VIEW[HIGH])}]}))
     robot.ask(FIRST | {"state": FIRST["state"].tolist()})
     RUN.check(1, robot.ask({"obs": "anything"}))
 

@@ -1,6 +1,5 @@
 """Input as people send it gives the same actions as the clean request."""
 
-import io
 import logging
 import uuid
 
@@ -10,10 +9,10 @@ import numpy as np
 import pytest
 from openpi_client import image_tools
 from openpi_client import msgpack_numpy as openpi
-from PIL import Image
 
 from tests.support.arbitrary import read_observation
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
+from tests.support.robots import compressed
 
 CLEAN = episode("chunks").requests[0]
 CAMERAS = (LEFT, RIGHT, WRIST)
@@ -30,12 +29,6 @@ def changed(key, change):
 
 def renamed(names):
     return {names.get(key, key): value for key, value in CLEAN.items()}
-
-
-def compressed(frame, format="PNG"):
-    output = io.BytesIO()
-    Image.fromarray(frame).save(output, format)
-    return output.getvalue()
 
 
 def with_text_keys(array):

@@ -1,7 +1,6 @@
 """What one client may cost the others. These count work and memory; `make check-neighbours` times them."""
 
 import gc
-import io
 import resource
 import socket
 import threading
@@ -14,7 +13,7 @@ import ftfy
 import numpy as np
 import psutil
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import PngImagePlugin
 from websockets.exceptions import ConnectionClosed
 
 from dreamserve.protocol.codec import pack
@@ -22,14 +21,9 @@ from dreamserve.protocol.pictures import Encoded
 from dreamserve.sessions.table import key_of
 from tests.support import rude
 from tests.support.episodes import DROID, LEFT, RIGHT, WRIST
-from tests.support.robots import PATIENCE
+from tests.support.robots import PATIENCE, compressed
 from tests.support.rude import RawRobot
 from tests.support.servers import Gate, serve_process, wait_for
-
-
-def png(frame):
-    Image.fromarray(frame).save(output := io.BytesIO(), "PNG")
-    return output.getvalue()
 
 
 @pytest.mark.parametrize("after_pixels", [False, True])
@@ -37,7 +31,7 @@ def test_a_pictures_compressed_text_is_never_unpacked(droid, chunks, monkeypatch
     monkeypatch.setattr(PngImagePlugin, "_safe_zlib_decompress", None)
     request = dict(chunks.requests[0])
     for key in (LEFT, RIGHT, WRIST):
-        request[key] = [rude.with_chunks(png(request[key]), rude.compressed_text(40), after_pixels)] * 16
+        request[key] = [rude.with_chunks(compressed(request[key]), rude.compressed_text(40), after_pixels)] * 16
     with droid.robot() as robot:
         chunks.check(0, robot.ask(request))
 
@@ -59,7 +53,7 @@ def test_huge_pictures_wait_only_for_each_other_and_abandoned_ones_are_not_decod
     wait_for(lambda: decoded and server.service.answering == 6)
     robot = server.robot()
     robot.reset()
-    chunks.check(0, robot.ask(chunks.requests[0] | {WRIST: png(chunks.requests[0][WRIST])}))
+    chunks.check(0, robot.ask(chunks.requests[0] | {WRIST: compressed(chunks.requests[0][WRIST])}))
     for robot in rude_ones:
         robot.close()
     wait_for(lambda: server.service.answering == 1)

@@ -1,14 +1,21 @@
 """A robot on a real socket, packing with openpi's own code."""
 
+import io
 from contextlib import ExitStack
 from socket import SHUT_RDWR
 
 import pytest
 from openpi_client import msgpack_numpy as openpi
+from PIL import Image
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 PATIENCE = 120  # seconds; it bounds a test that hangs, and measures nothing
+
+
+def compressed(frame, format="PNG"):
+    Image.fromarray(frame).save(output := io.BytesIO(), format)
+    return output.getvalue()
 
 
 class ServerSaid(Exception):
