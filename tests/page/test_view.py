@@ -150,7 +150,7 @@ def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder
             assert all(recorded[key] == seen[key] for key in ("kind", "message", "session_id", "address"))
         assert "--max-sessions" in loss["message"] and loss["address"] == "127.0.0.1"
         sent = viewer.json(f"/ui/data/overview?selected={refusal['key']}")["selected"]["step"]["next_request"]
-        assert list(sent) == ["session_id", JOINTS, "prompt"] and sent[JOINTS].endswith(": [0., 1., 2.]")
+        assert list(sent) == ["session_id", JOINTS, "prompt"] and sent[JOINTS].endswith("(3,): 0, 1, 2")
 
 
 def test_it_keeps_up_with_a_recorder_and_with_damage(folder):

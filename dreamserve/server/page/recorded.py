@@ -169,8 +169,8 @@ def _describe_request(entry: Entry) -> dict[str, str]:
         for key, value in islice(read_map(entry.content().request).items(), _KEYS):
             with suppress(Refusal):
                 value = plain(key, value)
-            is_small = isinstance(value, np.ndarray) and value.size <= 32 and value.dtype.kind in "biuf"
-            values = f": {np.array2string(value.ravel(), 1000, 4, separator=', ')}" if is_small else ""
+            is_small = isinstance(value, np.ndarray) and 0 < value.size <= 32 and value.dtype.kind in "biuf"
+            values = ": " + ", ".join(f"{number:.5g}" for number in value.ravel().tolist()) if is_small else ""
             described[key[:80]] = describe(value) + values
     return described
 
