@@ -163,6 +163,8 @@ def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     if flags.keys() & {"api_key", "api_key_file"}:
         stored = {name: value for name, value in stored.items() if name not in ("api_key", "api_key_file")}
     given = {name: _parse(name, value, "--" + name.replace("_", "-")) for name, value in flags.items()}
+    if "sampling" in given:  # each of its names is a setting of its own
+        given["sampling"] = stored.get("sampling", {}) | given["sampling"]
     config = Config(**stored | given)
 
     if config.api_key and config.api_key_file:

@@ -53,6 +53,11 @@ def test_binary_units_an_empty_file_and_flags_over_the_file(load):
     assert (config.kv_blocks, config.adapter, config.steps) == (14, {"b": "p", "c": "q=r"}, "0,1,6,11")
 
 
+def test_a_sampling_flag_overrides_only_its_own_name(load):
+    config = load("sampling: {seed: 7, guidance_scale: 1}", sampling=["seed=8"])
+    assert config.sampling == {"seed": "8", "guidance_scale": "1"}
+
+
 @pytest.mark.parametrize(
     ("content", "said"),
     [
