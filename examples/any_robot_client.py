@@ -47,8 +47,6 @@ def main() -> None:
     url = f"{arguments.url.rstrip('/')}/adapters/{arguments.adapter}" if arguments.adapter else arguments.url
     with connect(url) as policy:
         robot = policy.robot
-        if robot.get("commits"):
-            sys.exit("error: this model's robots commit each chunk; see lingbot_client.py")
         actions = policy.infer(observe(robot, arguments.prompt))["actions"]
 
     rate = f", to be run at {robot['actions']['fps']:g} a second" if robot["actions"]["fps"] else ""

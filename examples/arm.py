@@ -71,3 +71,5 @@ if __name__ == "__main__":
         main()
     except PolicyError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -50,8 +50,9 @@ class Channel:
     def busy(self) -> bool:
         return self._lock.locked()
 
-    def wait_until_ready(self) -> None:
-        self._persist(self._connected)
+    def handshake(self) -> bytes | str:
+        """Once the server is ready."""
+        return self._persist(self._connected).handshake
 
     def request(self, frame: bytes) -> bytes | str:
         """The server takes the same bytes on a new connection as a retry, so no step runs twice."""

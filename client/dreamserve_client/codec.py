@@ -37,12 +37,16 @@ def _encode(value: Any) -> Any:
     return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
 
 
-def unpack_reply(frame: bytes | str) -> dict[str, Any]:
-    """A map whose `actions` are an array that the caller may write to."""
+def unpack(frame: bytes | str) -> Any:
     try:
-        reply = msgpack.unpackb(frame, object_hook=_decode)
+        return msgpack.unpackb(frame, object_hook=_decode)
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise StepFailed(f"the server's reply cannot be read ({error!r}); expected msgpack") from None
+
+
+def unpack_reply(frame: bytes | str) -> dict[str, Any]:
+    """A map whose `actions` are an array that the caller may write to."""
+    reply = unpack(frame)
     if not (isinstance(reply, dict) and isinstance(reply.get("actions"), np.ndarray)):
         raise StepFailed(f"the server's reply is {repr(reply)[:200]}; expected a map with an array of 'actions'")
     return reply

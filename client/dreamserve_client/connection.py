@@ -44,7 +44,7 @@ class Connection:
                 ping_timeout=PONG_SECONDS,
             )
             self._socket = self._stack.enter_context(opening)
-            self._socket.recv(timeout)
+            self.handshake = self._socket.recv(timeout)
         except BaseException as error:
             self._stack.close()
             if isinstance(error, InvalidStatus):
@@ -133,7 +133,7 @@ def http_error(url: str, status: int, body: bytes) -> PolicyError:
     words = body.decode(errors="replace").strip()[:300] or "no reason given; check the URL's port and path"
     said = f"{url} answered HTTP {status}: {words}"
     if status == 401:
-        return Unauthorized(said)
+        return Unauthorized(f"{said}. Give it as api_key; for the commands and examples, set DREAMSERVE_API_KEY")
     return Disconnected(said) if status in (502, 503, 504) else Refused(said)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from dreamserve_client.address import Address
 from dreamserve_client.background import in_background
 from dreamserve_client.channel import Channel
+from dreamserve_client.codec import unpack
 from dreamserve_client.environment import Environment, as_id
-from dreamserve_client.errors import PolicyError
+from dreamserve_client.errors import PolicyError, Refused
 
 Observation = Mapping[str, Any]
 Reply = dict[str, Any]
@@ -48,7 +49,15 @@ class RemotePolicy:
         self._environments: dict[str | None, Environment] = {}  # None: that of `infer`
         self._robot: dict[str, Any] | None = None
         self._closed = False
-        self._environment(None).channel.wait_until_ready()
+        try:
+            if not self.get_server_metadata() and self.robot.get("commits"):  # LingBot-VA's handshake is empty
+                raise Refused(
+                    f"{self._address.url} speaks LingBot-VA's dialect, in which a robot commits each chunk; "
+                    "dreamserve_client speaks only OpenPI's. See examples/lingbot_client.py"
+                )
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> RemotePolicy:
         return self
@@ -67,6 +76,10 @@ class RemotePolicy:
             except (KeyError, TypeError):
                 raise PolicyError(f"/v1/status describes no robot for {self._address.url}") from None
         return self._robot
+
+    def get_server_metadata(self) -> dict[str, Any]:
+        """The handshake, as openpi's client gives it."""
+        return unpack(self._environment(None).channel.handshake())
 
     def infer(self, obs: Observation) -> Reply:
         """One step. It continues the present episode, unless `obs` has a `session_id` or an `env_id` of its own."""

@@ -109,7 +109,7 @@ class Server:
         self.sockets.add(connection)
         owned = set()
         try:
-            connection.send(msgpack.packb({}))
+            connection.send(msgpack.packb({"action_space": "joint_position"}))
             for frame in connection:
                 request = msgpack.unpackb(frame)
                 if request.get("endpoint") == "reset":

@@ -14,6 +14,7 @@ from dreamserve_client import HistoryLost, Refused, RemotePolicy, Unauthorized, 
 from dreamserve_client.background import in_background
 from dreamserve_client.robot import Robot
 from tests.support.episodes import CHECKPOINTS, DROID, JOINTS, LEFT, RIGHT, ROOT, WRIST, drawn_frame, episode
+from tests.support.lingbot import SMALL, TINY
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, make_config, serve_process, serving, wait_for
 
@@ -94,9 +95,18 @@ def test_infer_gives_the_recorded_actions_and_reset_ends_the_episode(droid, chun
             policy.infer(chunks.requests[0] | QUICK)
 
 
+def test_it_gives_the_handshake_and_refuses_the_other_dialect_by_name(droid, serve):
+    with RemotePolicy(droid.url) as policy, droid.robot() as robot:
+        assert policy.get_server_metadata() == robot.handshake
+    server = serve(TINY, embodiment=SMALL)
+    with pytest.raises(Refused, match="LingBot-VA's dialect"):
+        RemotePolicy(server.url)
+    wait_for(lambda: server.status()["connections"] == 0)
+
+
 def test_environments_wait_in_the_queue_together_and_each_has_its_own_history(serve, chunks):
     server = serve(api_key="secret", reply="array")
-    with pytest.raises(Unauthorized, match="missing or wrong"):
+    with pytest.raises(Unauthorized, match="missing or wrong.*api_key.*DREAMSERVE_API_KEY"):
         RemotePolicy(server.url, "wrong")
     gate = Gate(server)
     with RemotePolicy(server.url, "secret") as policy:
