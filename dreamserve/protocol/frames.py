@@ -1,5 +1,6 @@
 """One camera's frames, from the forms that clients send to (T, H, W, 3) uint8 RGB at the camera's size."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,18 @@ from dreamserve.errors import Refusal
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.pictures import Encoded
+from dreamserve.protocol.pictures import Encoded, is_encoded
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera
 
 Conversions = dict[str, str]  # by kind, so that each is logged once per session
+
+
+def looks_like_frames(key: str, value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    with suppress(Refusal):
+        return is_encoded(first) or getattr(plain(key, first), "ndim", 0) >= 3
+    return False
 
 
 def read_frames(

@@ -9,7 +9,7 @@ import numpy as np
 from dreamserve.errors import Refusal
 from dreamserve.protocol import limits
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions, read_frames
+from dreamserve.protocol.frames import Conversions, looks_like_frames, read_frames
 from dreamserve.protocol.values import read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot, StateField
 
@@ -97,6 +97,18 @@ def out_of_range(robot: Robot, state: Mapping[str, np.ndarray]) -> str | None:
                     "seen in training. Are its units the same (radians, not degrees; a gripper in 0 to 1, not 0 to "
                     "255)?"
                 )
+    return None
+
+
+def misnamed_camera(message: Message, robot: Robot, cameras: tuple[str, ...]) -> str | None:
+    """In words, if a view is left black although pictures came under a key that is no camera's."""
+    if len(cameras) == len(robot.cameras):
+        return None
+    known = {key for camera in robot.cameras for key in (camera.key, *camera.aliases)} | {*robot.renumbering}
+    for key, value in message.items():
+        if key not in known and looks_like_frames(key, value):
+            expected = ", ".join(repr(camera.key) for camera in robot.cameras)
+            return f"a view is left black, and the pictures in {key[:80]!r} are ignored; the cameras are {expected}"
     return None
 
 

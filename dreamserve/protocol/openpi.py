@@ -12,7 +12,7 @@ from dreamserve.protocol import limits
 from dreamserve.protocol.codec import Encoding, encoding_of, pack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions
-from dreamserve.protocol.observation import Message, out_of_range, read_observation
+from dreamserve.protocol.observation import Message, misnamed_camera, out_of_range, read_observation
 from dreamserve.protocol.reply import ReplyForm, session_map
 from dreamserve.protocol.step_request import (
     Defaults,
@@ -77,12 +77,13 @@ def read_request(
     doubt = out_of_range(robot, observation.state)
     if doubt and defaults.state_check == "refuse":
         raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
+    doubts = {"range": doubt, "camera": misnamed_camera(message, robot, cameras)}
     request = replace(
         with_observation(request, policy, observation, effort),
         digest=digest_of(frame),
         cameras=cameras,
         conversions=conversions,
-        warnings={"range": doubt} if doubt else {},
+        warnings={topic: text for topic, text in doubts.items() if text},
     )
     encoding = _read_encoding(message, robot)
     may_be_array = endpoint is not None and encoding == "openpi" and not request.return_video

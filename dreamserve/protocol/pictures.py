@@ -20,6 +20,10 @@ _START_OF_SCAN = b"\xff\xda"
 _JFIF, _ADOBE, _COMMENT = 0xE0, 0xEE, 0xFE  # the first two decide the colour space
 
 
+def is_encoded(value: object) -> bool:
+    return type(value) is bytes and value.startswith((_PNG, _JPEG))
+
+
 class Encoded:
     """A picture of which only the header has been read."""
 

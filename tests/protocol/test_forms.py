@@ -117,6 +117,18 @@ def test_one_exterior_camera_is_the_first_view_with_the_second_black(droid, exte
         np.testing.assert_array_equal(first.ask(alone)["actions"], second.ask(changed(RIGHT, np.zeros_like))["actions"])
 
 
+@pytest.mark.parametrize(
+    "frames", [CLEAN[RIGHT], [CLEAN[RIGHT]], compressed(CLEAN[RIGHT])], ids=["array", "list", "PNG"]
+)
+def test_a_misspelt_optional_camera_is_named_in_a_warning(droid, frames):
+    def warnings(request):
+        return read_observation(openpi.packb(request), droid.engine.policy)[0].warnings
+
+    misspelt, without = "observation/exterior_image_l_left", {key: CLEAN[key] for key in CLEAN if key != RIGHT}
+    assert f"the pictures in {misspelt!r} are ignored" in warnings(without | {misspelt: frames})["camera"]
+    assert not warnings(CLEAN | {misspelt: frames}) and not warnings(without | {misspelt: np.zeros((4, 4))})
+
+
 def read_wrist(droid, frame):
     return read_observation(openpi.packb(cameras(lambda _: frame)), droid.engine.policy)[1].frames[2][0]
 
