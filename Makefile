@@ -9,6 +9,7 @@ ifdef TORCH
 REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
 endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
+TOO_OLD := dreamserve needs Python 3.11 or 3.12; name one, as in: make install PYTHON=python3.12
 CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline
 
 .PHONY: install demo test test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
@@ -20,6 +21,7 @@ install: $(VENV)/installed
 
 export TORCH
 $(VENV)/torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(REPLACE) $$TORCH
 	printf '%s\n' "$$TORCH" > $@
