@@ -18,7 +18,7 @@ COMMANDS = ("serve", "plan", "bench", "replay", "view", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     families = {family.module.partition(".")[0] for family in entry_points(group="dreamserve.families")}
     for package in ("dreamserve", *families):
@@ -35,6 +35,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     exit_now(status)
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments, unknown = _parser().parse_known_args(argv)
+    if unknown:  # under the command's own usage, which lists its flags
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dreamserve", description="A policy server for autoregressive-diffusion robot models."
@@ -44,6 +51,6 @@ def _parser() -> argparse.ArgumentParser:
     for name in COMMANDS:
         command = import_module(f"dreamserve.commands.{name}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, parser=subparser)
         command.add_arguments(subparser)
     return parser

@@ -30,7 +30,11 @@ def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, run
 
 @dataclass(frozen=True)
 class Config:
-    model: str | None = _setting(parsers.text, "a checkpoint's folder, its name on the hub, or 'demo'", runs_model=True)
+    model: str | None = _setting(
+        parsers.text,
+        "a checkpoint's folder, its name on the hub, or an untrained one: demo, random-14b or random-lingbot",
+        runs_model=True,
+    )
     revision: str | None = _setting(
         parsers.text,
         "a commit, tag or branch on the hub; main is the newest (default: the one served last)",
@@ -53,7 +57,7 @@ class Config:
         parsers.pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
     )
     steps: str | None = _setting(
-        parsers.text, "8 (default), 5, 6, 7, 16, adaptive, or a list like 0,1,6,11", runs_model=True
+        parsers.text, "8 (default), 5, 6, 7, 16, adaptive, or a list, as 0,1,6,11 for four", runs_model=True
     )
     sampling: Mapping[str, str] | None = _setting(
         parsers.pairs("NAME=VALUE"), "NAME=VALUE, a default of the recipe in /v1/status; repeatable", runs_model=True

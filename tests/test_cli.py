@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 
-from tests.support.episodes import DROID
+from tests.support.episodes import DROID, ROOT
 from tests.support.servers import run_command, run_forked
 
 
@@ -22,6 +22,15 @@ def test_a_wrong_path():
     assert_one_line(run_command("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
 
 
+def test_a_config_in_the_place_of_a_model():
+    assert_one_line(run_command("serve", ROOT / "configs/demo.yaml"), "give it with --config")
+
+
+def test_a_misspelt_flag_is_shown_with_the_commands_own():
+    result = run_command("serve", "demo", "--prot", 1)
+    assert result.returncode == 2 and "[--port PORT]" in result.stderr and "arguments: --prot 1" in result.stderr
+
+
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")
@@ -31,6 +40,7 @@ def test_a_port_in_use():
 def test_a_missing_gpu():
     missing = f"cuda:{torch.cuda.device_count()}"
     assert_one_line(run_forked("serve", DROID, "--port", 0, "--device", missing), "needs a GPU that is missing")
+    assert_one_line(run_forked("plan", DROID, "--device", missing), "give --gpu or --memory")
 
 
 @pytest.mark.parametrize("command", [["serve", "--port", "{port}"], ["plan"], ["bench"]], ids=lambda words: words[0])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config
+from dreamserve.errors import StartupError
 
 MODEL_SETTINGS = [name for name, setting in SETTINGS.items() if setting.metadata["model"]]
 
@@ -23,6 +24,8 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
 
 def read_config(arguments: argparse.Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in SETTINGS and value is not None}
+    if (model := Path(flags.get("model", ""))).suffix in (".yaml", ".yml") and model.is_file():
+        raise StartupError(f"{model} is a file of settings, and no model; give it with --config")
     return load_config(flags, getattr(arguments, "config", None))
 
 

@@ -47,8 +47,13 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
 
     if gpu:
         machine = named_gpus(len(config.device), KNOWN_GPUS[gpu], memory)
+    elif memory is not None:
+        machine = imagined_gpus(len(config.device), memory)
     else:
-        machine = inspect_machine(config.device) if memory is None else imagined_gpus(len(config.device), memory)
+        try:
+            machine = inspect_machine(config.device)
+        except StartupError as error:
+            raise StartupError(f"{error}; to plan for another machine, give --gpu or --memory") from error
     model = open_model(config, dry=True)
     policy, robot = model.policy, model.policy.robots[None]
     planned = make_plan(policy, config, machine)

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
-from fastapi.responses import RedirectResponse, Response
+from fastapi import FastAPI, Request
+from fastapi.responses import PlainTextResponse, RedirectResponse, Response
 
 from dreamserve.config import Config
 from dreamserve.events import Events
@@ -29,7 +29,9 @@ class Viewer(uvicorn.Server):
         app.include_router(page_routes(RecordedSource(library), locked=config.api_key is not None))
 
         @app.get("/")
-        async def page() -> Response:
+        async def page(request: Request) -> Response:
+            if "sec-websocket-key" in request.headers:
+                return PlainTextResponse("this is `dreamserve view`; robots connect to `dreamserve serve`\n", 404)
             return RedirectResponse("/ui")
 
         super().__init__(uvicorn.Config(app, ws="none", **uvicorn_settings(config)))

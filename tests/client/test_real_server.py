@@ -106,7 +106,7 @@ def test_it_gives_the_handshake_and_refuses_the_other_dialect_by_name(droid, ser
 
 def test_environments_wait_in_the_queue_together_and_each_has_its_own_history(serve, chunks):
     server = serve(api_key="secret", reply="array")
-    with pytest.raises(Unauthorized, match="missing or wrong.*api_key.*DREAMSERVE_API_KEY"):
+    with pytest.raises(Unauthorized, match=r"missing or wrong.*api_key.*DREAMSERVE_API_KEY"):
         RemotePolicy(server.url, "wrong")
     gate = Gate(server)
     with RemotePolicy(server.url, "secret") as policy:

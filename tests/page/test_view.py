@@ -24,6 +24,7 @@ from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.server.viewer import open_viewer
+from dreamserve_client import Refused, RemotePolicy
 from tests.support.browser import HTML_ID, HTML_PROMPT, take_step
 from tests.support.episodes import DATA, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
@@ -189,6 +190,11 @@ def test_a_folder_that_goes_or_was_never_there(folder):
         shutil.rmtree(folder)
         assert "No such file" in wait_for(lambda: viewer.json("/ui/data/overview")["status"]["problem"])
         assert viewer.json("/ui/data/overview")["sessions"] == []
+
+
+def test_a_robot_at_the_viewers_port_is_told_so(folder):
+    with viewing(folder) as viewer, pytest.raises(Refused, match="robots connect to `dreamserve serve`"):
+        RemotePolicy(viewer.url)
 
 
 def test_a_flood_of_wrong_keys_is_counted_in_the_log(folder, caplog):

@@ -18,7 +18,7 @@ export function showConnect({ connections, robot }, sessions) {
 function opening() {
   const key = 'key = os.environ.get("DREAMSERVE_API_KEY") or getpass.getpass("API key: ")\n';
   return `import ${locked ? "getpass, os, " : ""}uuid
-import numpy as np  # pip install openpi-client
+import numpy as np  # pip install openpi-client typing_extensions
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 ${locked ? key : ""}policy = WebsocketClientPolicy("${url}"${locked ? ", api_key=key" : ""})
