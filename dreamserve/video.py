@@ -8,6 +8,9 @@ from typing import BinaryIO
 import av
 import numpy as np
 
+# Without cpu-independent, the same frames give other bytes from call to call, by what the heap held before.
+_X264 = {"preset": "veryfast", "crf": "18", "x264-params": "cpu-independent=1"}
+
 
 def encode_mp4(frames: np.ndarray, seconds: float) -> bytes:
     """(T, H, W, 3) uint8, whose first and last frames are `seconds` apart."""
@@ -18,9 +21,7 @@ def encode_mp4(frames: np.ndarray, seconds: float) -> bytes:
 
 def write_mp4(frames: Iterable[np.ndarray], fps: float, output: BinaryIO) -> None:
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream(
-            "libx264", Fraction(fps).limit_denominator(1000), {"preset": "veryfast", "crf": "18"}
-        )
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1000), _X264)
         for index, frame in enumerate(frames):
             even = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)))  # as 4:2:0 requires
             if index == 0:
