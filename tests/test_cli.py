@@ -88,6 +88,7 @@ def test_bench_writes_its_figures_and_a_trace(tmp_path):
     )
     result = run_forked("bench", "demo", *options)
     assert result.returncode == 0, result.stderr
+    assert "timing 1 windows" in result.stderr and "has ended" not in result.stderr
     figures, trace = (json.loads(file.read_text()) for file in files.values())
     assert ["rebuild" in call["stages"] for call in figures["rebuilt"]["calls"]] == [False, True, True, True]
     assert ["image" in call["stages"] for call in figures["baseline"]["calls"]] == [True, False, False, False]

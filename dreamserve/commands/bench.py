@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    logging.getLogger("dreamserve.events").setLevel(logging.WARNING)  # the ends of its own episodes are no news
     options = {name: getattr(arguments, name) for name in ("layers", "windows", "robots", "trace")}
     return bench(read_config(arguments), arguments.json, **options)
 
