@@ -68,7 +68,8 @@ eager_and_compiled = pytest.mark.parametrize("compile", [False, True], ids=["eag
 
 
 def check_on_gpu(serve, gpu, chunks, dtype, compile):
-    server = serve(device=gpu, dtype=dtype, noise="cpu", compile=compile, patience=1200)
+    # With warm-up, a rehearsal too loads weights of its own, and so chooses its kernels.
+    server = serve(device=gpu, dtype=dtype, noise="cpu", compile=compile, warm_up=True, patience=1200)
     print(runtime := server.status()["runtime"])
     assert runtime["compile"] == compile
     if dtype == "bfloat16":
