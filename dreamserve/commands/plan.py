@@ -42,7 +42,7 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
         judge_motion,
         rated_gpu,
     )
-    from dreamserve.runner.machine import imagined_gpus, inspect_machine, missing_units, named_gpus
+    from dreamserve.runner.machine import imagined_gpus, inspect_machine, named_gpus
     from dreamserve.runner.plan import make_plan
 
     if gpu:
@@ -57,7 +57,7 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
     model = open_model(config, dry=True)
     policy, robot = model.policy, model.policy.robots[None]
     planned = make_plan(policy, config, machine)
-    problem = missing_units(machine, planned.precision) or planned.problem
+    problem = planned.problem
     if not as_json:
         print(*policy.assumptions, *planned.describe(), sep="\n", flush=True)
 

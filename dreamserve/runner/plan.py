@@ -80,6 +80,8 @@ class Plan:
 
     @property
     def problem(self) -> str | None:
+        if missing := missing_units(self.machine, self.precision):
+            return missing
         window, pool = self.footprint.window_blocks, self.requested_blocks
         memory = (
             f"{format_bytes(self.machine.memory_bytes)} on {self.machine.name}, less {format_bytes(self.weight_bytes)} "

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dreamserve.config import Config
-from dreamserve.errors import StartupError
 from dreamserve.families import OpenedModel
 from dreamserve.policy import Policy
-from dreamserve.runner.machine import inspect_machine, missing_units
+from dreamserve.runner.machine import inspect_machine
 from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.second_rank import SecondRank
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 
 def check_fit(policy: Policy, config: Config) -> None:
     machine = inspect_machine(config.device, rank=0)
-    if problem := missing_units(machine, config.dtype):
-        raise StartupError(problem)
     make_plan(policy, config, machine).check()
     if machine.kind == "cpu" and config.device == ("auto",) and policy.trained:
         log.warning("this machine has no GPU, so %s will run on the CPU", config.model_name)
