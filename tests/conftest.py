@@ -86,6 +86,13 @@ def new_machine(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def kernels(monkeypatch, new_machine):
+    from tests.support.kernels import stand_in_kernels
+
+    return stand_in_kernels(monkeypatch)
+
+
+@pytest.fixture
 def chunks():
     from tests.support.episodes import episode
 

@@ -21,8 +21,10 @@ from dreamserve_dreamzero.nn.positions import Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.sampling.guidance import Guidance, SequentialGuidance, SplitGuidance
 from dreamserve_dreamzero.sampling.sampler import denoise
+from dreamserve_dreamzero.shapes import attention_shapes, product_rows
 from dreamserve_dreamzero.window import Window
-from dreamserve_wan.attention import choose_kernel, preferring
+from dreamserve_wan.attention import preferring
+from dreamserve_wan.attention_tuning import choose_kernel
 from dreamserve_wan.compilation import Compiler
 from dreamserve_wan.layers import wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
@@ -40,14 +42,10 @@ class DreamZero(Model):
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._seeded_noise, dry = partial(seeded_noise, placement, options), options.dry
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
-        window, sizes = self._variants[None].window, self._sizes.transformer
-        # The last denoising pass of a window. Actions and state add a few tokens, which change no ranking.
-        queries = window.chunk_frames * window.frame_tokens + 25
-        shape = queries, queries + window.max_context * window.frame_tokens
-        self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
+        sizes, held = self._sizes.transformer, len(self._guidance.held)
+        self._attention = choose_kernel(options.attention, attention_shapes(spec, held), placement)
         self.network = Network(spec.sizes, dtype, placement.precision)
-        rows = len(self._guidance.held) * queries
-        linears = {} if dry else tune_linears(self.network.transformer.blocks, rows, placement)
+        linears = tune_linears(self.network.transformer.blocks, product_rows(spec, held), placement)
         self.kernel_choices = {"attention": self._attention, **linears}
 
         self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)

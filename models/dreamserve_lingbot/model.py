@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dreamserve.policy import Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
 from dreamserve_lingbot import journal as journals
-from dreamserve_lingbot.cache import BRANCHES, Cache, CacheLayout
+from dreamserve_lingbot.cache import Cache, CacheLayout
 from dreamserve_lingbot.checkpoint import ModelSpec
 from dreamserve_lingbot.nn import graphs
 from dreamserve_lingbot.nn.network import Network
@@ -20,7 +20,9 @@ from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_lingbot.nn.streams import Streams
 from dreamserve_lingbot.robot.embodiment import Embodiment
 from dreamserve_lingbot.sampling import Schedule, action_schedule, video_schedule
-from dreamserve_wan.attention import choose_kernel, preferring
+from dreamserve_lingbot.shapes import action_shapes, product_rows, video_shapes
+from dreamserve_wan.attention import preferring
+from dreamserve_wan.attention_tuning import choose_kernel
 from dreamserve_wan.compilation import Compiler
 from dreamserve_wan.layers import patches, wants_pairs_apart
 from dreamserve_wan.loader import Reader, digest, fill
@@ -42,11 +44,18 @@ class LingBot(Model):
         self._device, self._dtype = device, dtype = placement.device, placement.dtype
         self._seeded_noise = partial(seeded_noise, placement, options)
         sizes, embodiment = layout.sizes, layout.embodiment
-        shape = embodiment.video_tokens, embodiment.cached_chunks * embodiment.chunk_tokens
-        self._attention = choose_kernel(options.attention, sizes.heads, sizes.dim, shape, placement)
+        video, actions = self._schedules(defaults)
+        # Video has hundreds of queries and actions a few dozen, so different kernels may win them.
+        self._attention = {
+            "video": choose_kernel(options.attention, video_shapes(spec.sizes, layout, video.branches), placement),
+            "actions": choose_kernel(options.attention, action_shapes(layout, actions.branches), placement),
+        }
         self.network = network = Network(spec.sizes, dtype, placement.precision)
-        products = tune_linears(network.transformer.blocks, BRANCHES * embodiment.video_tokens, placement)
-        self.kernel_choices = {"attention": self._attention, **products}
+        self.kernel_choices = {
+            "attention": self._attention["video"],
+            "action_attention": self._attention["actions"],
+            **tune_linears(network.transformer.blocks, product_rows(embodiment), placement),
+        }
 
         network.allocate(device, torch.device("cpu") if placement.offload and not options.dry else device)
         with ThreadPoolExecutor(8, "digest") as hashers:
@@ -59,8 +68,10 @@ class LingBot(Model):
                 layer.attn1.separate_pairs(sizes.dim // sizes.heads)
         self._negative = network.text(token_ids("", spec.tokenize)).to(device)
         self._used = torch.tensor([channel in embodiment.channels for channel in range(sizes.action_dim)]).to(device)
-        self.streams, self.passes = Streams(network.vae, embodiment), Passes(network.transformer, layout)
-        self.compiler = Compiler(network.transformer.layers, attention=self._attention) if placement.compile else None
+        self.streams = Streams(network.vae, embodiment)
+        self.passes = Passes(network.transformer, layout, self._attention)
+        kernels = " and ".join(self._attention.values())
+        self.compiler = Compiler(network.transformer.layers, attention=kernels) if placement.compile else None
 
     def capture_graphs(self, lease: Lease) -> None:
         if self.compiler and graphs.can_capture(self._device):
@@ -168,7 +179,7 @@ class LingBot(Model):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with preferring(self._attention), self.compiler.guarded() if self.compiler else nullcontext():
+        with preferring(self._attention["video"]), self.compiler.guarded() if self.compiler else nullcontext():
             yield
 
     def _schedules(self, sampling: Mapping[str, Any]) -> tuple[Schedule, Schedule]:

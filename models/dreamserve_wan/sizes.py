@@ -30,6 +30,11 @@ class VaeSizes:
         return 48 if self.wan22 else 16
 
     @property
+    def attention_dim(self) -> int:
+        """Of the one head in the middle of the encoder."""
+        return 4 * self.dim
+
+    @property
     def stride(self) -> int:
         """Pixels per latent, along a side."""
         return 16 if self.wan22 else 8

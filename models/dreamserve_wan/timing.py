@@ -8,15 +8,32 @@ import torch
 from torch import Tensor
 
 _MARGIN = 0.9  # so that machines of one kind agree
+_HEAD_START_CYCLES = 2_000_000  # about a millisecond
 
 
-def median_seconds(run: Callable[[], Tensor]) -> float:
-    runs = []
-    for _ in range(9):
-        start, result = perf_counter(), run()
-        result[(0,) * result.ndim].item()  # waits for the device
-        runs.append(perf_counter() - start)
-    return median(runs)
+def median_seconds(run: Callable[[], Tensor], device: torch.device) -> float:
+    return median(_gpu_seconds(run) if device.type == "cuda" else _host_seconds(run) for _ in range(9))
+
+
+def first_call_extra_seconds(run: Callable[[], Tensor]) -> float:
+    return _host_seconds(run) - _host_seconds(run)
+
+
+def _host_seconds(run: Callable[[], Tensor]) -> float:
+    start, result = perf_counter(), run()
+    result[(0,) * result.ndim].item()  # waits for the device
+    return perf_counter() - start
+
+
+def _gpu_seconds(run: Callable[[], Tensor]) -> float:
+    """Without the launch, which takes longer than a small kernel runs, and which a CUDA graph saves."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the rest meanwhile
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
 
 def clearly_fastest(seconds: Mapping[str, float]) -> str:

@@ -42,7 +42,9 @@ def test_parts_of_very_different_sizes_each_keep_their_accuracy(kind):
     layer.bias.zero_()
     for ours, part in zip(layer(x).float().chunk(3, -1), parts, strict=True):
         exact = F.linear(x.float(), part.float())
-        assert (ours - exact).norm() / exact.norm() == pytest.approx(layer.rounding_error, rel=0.15)
+        assert (ours - exact).norm() / exact.norm() == pytest.approx(
+            {"fp8": 0.04, "nvfp4": 0.14}[layer.precision], rel=0.15
+        )
 
 
 @each_kind

@@ -41,7 +41,7 @@ def card(monkeypatch):
     return card
 
 
-def tune(precision, rows=70, compile=True):
+def tune(precision, rows=(70,), compile=True):
     """The FP8 kernel that is reported, which must be the one that the layer will use."""
     module = nn.ModuleDict({"qkv": nn.Linear(128, 96, device="meta"), "out": nn.Linear(256, 64, device="meta")})
     quantize_linears(module, precision, ("qkv",))
@@ -56,7 +56,7 @@ def test_the_fp8_kernel_is_timed_once_at_the_real_shapes_and_kept_for_as_long_as
     assert tune(precision) == "tensor-wise" and card["rows"] == {70}
     card["row-wise"] = 5.2
     assert tune(precision) == "tensor-wise"
-    assert tune(precision, rows=35) == "row-wise"  # another question, and tensor-wise does not win it clearly
+    assert tune(precision, rows=[35]) == "row-wise"  # another question, and tensor-wise does not win it clearly
     card["tensor-wise"] = None
     assert tune(precision) == "row-wise" and "no faster" not in caplog.text
 
@@ -103,3 +103,46 @@ def test_nvfp4_is_refused_where_the_scales_are_read_in_another_order(monkeypatch
     monkeypatch.setattr(nvfp4, "multiply", misread)
     with pytest.raises(StartupError, match=r"nvfp4 gives wrong products on cpu.*--dtype fp8"):
         tune("nvfp4")
+
+
+def last_row_is_zero(result):
+    result[-1] = 0
+
+
+def one_element_is_not_finite(result):
+    result[3, 5] = float("nan")
+
+
+def a_tenth_too_large(result):
+    result *= 1.1
+
+
+@pytest.mark.parametrize("spoil", [last_row_is_zero, one_element_is_not_finite, a_tenth_too_large])
+def test_a_product_that_is_wrong_at_one_number_of_rows_alone_is_never_used(monkeypatch, caplog, spoil):
+    def wrong_at_257_rows(owner, name, when=lambda *_: True):
+        real = getattr(owner, name)
+
+        def product(*given, **named):
+            result = real(*given, **named)
+            if len(result) == 257 and when(*given):
+                spoil(result)
+            return result
+
+        monkeypatch.setattr(owner, name, product)
+
+    wrong_at_257_rows(torch, "_scaled_mm", lambda x, weight, scale, *_: scale.ndim)
+    wrong_at_257_rows(nvfp4, "multiply")
+    assert tune("fp8", rows=[70, 256]) == tune("nvfp4", rows=[70, 256]) == "row-wise"
+    assert tune("fp8", rows=[70, 257]) == "tensor-wise"
+    assert "row-wise fp8 gives wrong products on cpu for 257 rows of 128 to 96, and is passed over" in caplog.text
+    with pytest.raises(StartupError, match="nvfp4 gives wrong products on cpu for 257 rows of 256 to 64"):
+        tune("nvfp4", rows=[70, 257])
+    wrong_at_257_rows(torch, "_scaled_mm", lambda x, weight, scale, *_: not scale.ndim)
+    with pytest.raises(StartupError, match=r"fp8 gives wrong products on cpu for 257 rows.*--dtype bfloat16"):
+        tune("fp8", rows=[70, 257])
+
+
+def test_a_product_that_forgets_its_bias_is_passed_over(monkeypatch):
+    real = torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *given, **named: real(*given[:4], **named))
+    assert tune("fp8") == "tensor-wise"

@@ -35,6 +35,10 @@ class ImageSizes:
     ffn_dim: int = 5120
     layers: int = 32  # in the checkpoint; the last one never runs
 
+    @property
+    def heads(self) -> int:
+        return self.dim // 80
+
 
 @dataclass(frozen=True)
 class Sizes:

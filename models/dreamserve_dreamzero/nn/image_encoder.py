@@ -18,7 +18,7 @@ class ImageEncoder(nn.Module):
             hidden_size=sizes.dim,
             intermediate_size=sizes.ffn_dim,
             num_hidden_layers=sizes.layers - 1,
-            num_attention_heads=sizes.dim // 80,
+            num_attention_heads=sizes.heads,
             patch_size=14,
             hidden_act="gelu",
         )

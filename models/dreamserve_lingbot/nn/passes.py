@@ -1,6 +1,6 @@
 """The transformer's passes. Each reads and writes fixed addresses only, so that it can be captured as a CUDA graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ from dreamserve_lingbot.cache import BRANCHES, Cache, CacheLayout
 from dreamserve_lingbot.nn.graphs import Graphs
 from dreamserve_lingbot.nn.positions import Positions
 from dreamserve_lingbot.nn.transformer import Context, Modality, Transformer
+from dreamserve_wan.attention import preferring
 from dreamserve_wan.history import History
 from dreamserve_wan.layers import Rotary
 from dreamserve_wan.sizes import TEXT_ROWS
@@ -37,7 +38,9 @@ class _Buffers:
 
 
 class Passes:
-    def __init__(self, transformer: Transformer, layout: CacheLayout) -> None:
+    def __init__(self, transformer: Transformer, layout: CacheLayout, attention: Mapping[str, str]) -> None:
+        """`attention` names the kernel for each modality."""
+        self._attention = attention
         self._transformer, self._layout, sizes, embodiment = transformer, layout, layout.sizes, layout.embodiment
         like = transformer.scale_shift_table
         self._positions = Positions(embodiment, sizes.dim // sizes.heads, like.device)
@@ -111,15 +114,16 @@ class Passes:
     def _forward(self, kind: Pass, cache: Cache) -> None:
         buffers, embodiment, rows = self._buffers[kind.modality], self._layout.embodiment, slice(kind.branches)
         before = kind.place * embodiment.chunk_tokens + (self._rows[kind.modality].start or 0)
-        flows = self._transformer(
-            buffers.layers,
-            buffers.tokens,
-            buffers.time,
-            Rotary(*buffers.rotary),
-            [Context(keys[rows], values[rows]) for keys, values in self._context],
-            History(cache.places, BRANCHES, rows, before),
-            following=embodiment.action_tokens if kind.sees_evicted else 0,
-            commit=kind.commit,
-        )
+        with preferring(self._attention[kind.modality]):
+            flows = self._transformer(
+                buffers.layers,
+                buffers.tokens,
+                buffers.time,
+                Rotary(*buffers.rotary),
+                [Context(keys[rows], values[rows]) for keys, values in self._context],
+                History(cache.places, BRANCHES, rows, before),
+                following=embodiment.action_tokens if kind.sees_evicted else 0,
+                commit=kind.commit,
+            )
         if flows is not None:
             buffers.flows[rows] = flows

@@ -23,7 +23,6 @@ class QuantizedLinear(nn.Module, ABC):
 
     precision: ClassVar[str]
     input_multiple: ClassVar[int]  # CUDA takes rows that are multiples of 16 bytes
-    rounding_error: ClassVar[float]  # of a product of random numbers, relative to its norm
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Fp8Linear(QuantizedLinear):
-    precision, input_multiple, rounding_error = "fp8", 16, 0.04
+    precision, input_multiple = "fp8", 16
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__(like)

@@ -100,7 +100,7 @@ def multiply(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor)
 
 
 class Nvfp4Linear(QuantizedLinear):
-    precision, input_multiple, rounding_error = "nvfp4", 32, 0.14
+    precision, input_multiple = "nvfp4", 32
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__(like)

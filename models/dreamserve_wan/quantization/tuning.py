@@ -1,7 +1,8 @@
 """Tries a model's quantised products on the device: refuses what is wrong, takes what is fast, and says if none is."""
 
 import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from dreamserve_wan.timing import clearly_fastest, gpu_name, median_seconds
 
 log = logging.getLogger(__name__)
 
+# Of an element's size plus its usual size. The operands lose nothing to either format, so only the sum is rounded.
+_TOLERANCE = 0.05
+
 
 class _Product(NamedTuple):
     precision: str
@@ -27,26 +31,23 @@ class _Product(NamedTuple):
     outputs: int
 
 
-def tune_linears(module: nn.Module, rows: int, placement: Placement) -> dict[str, str]:
-    """Before the weights are allocated. `rows` is the tokens of the pass that matters most, over all its branches.
+def tune_linears(module: nn.Module, rows: Sequence[int], placement: Placement) -> dict[str, str]:
+    """Before the weights are allocated. `rows` has every number of rows that a layer is given; the first is timed.
 
     Returns what belongs in `Model.kernel_choices`, which is nothing unless the module has quantised layers.
     """
     device, layers = placement.device, [layer for layer in module.modules() if isinstance(layer, QuantizedLinear)]
     if not layers or device.type == "meta":
         return {}
-    name = gpu_name(device)
-    if name:
-        products = sorted({_Product(layer.precision, rows, layer.in_features, layer.out_features) for layer in layers})
-    else:  # the real shapes would take a CPU minutes
-        products = sorted({_Product(layer.precision, 50, 256, 128) for layer in layers})
+    name, counts = gpu_name(device), list(dict.fromkeys(rows))
+    products = sorted({_Product(layer.precision, rows[0], layer.in_features, layer.out_features) for layer in layers})
     in_fp8 = [product for product in products if product.precision == "fp8"]
     in_nvfp4 = [product for product in products if product.precision == "nvfp4"]
 
-    if fault := _probe(in_nvfp4, device, ""):
+    if fault := _fault(in_nvfp4, counts, device, ""):
         remedy = "install a build of torch that was made for this GPU, or use --dtype fp8 or bfloat16"
         raise StartupError(f"nvfp4 {fault}; {remedy}")
-    kernels = _working_fp8_kernels(in_fp8, device)
+    kernels = _working_fp8_kernels(in_fp8, counts, device)
     kernel = kernels[0]
     if name and in_fp8 and len(kernels) > 1:
         kernel = _fastest_fp8_kernel(name, in_fp8, device, kernels)
@@ -67,28 +68,36 @@ def tune_linears(module: nn.Module, rows: int, placement: Placement) -> dict[str
     return {"fp8": kernel} if in_fp8 else {}
 
 
-def _working_fp8_kernels(products: list[_Product], device: torch.device) -> list[str]:
-    faults = {kernel: _probe(products, device, kernel) for kernel in fp8.KERNELS}
+def _working_fp8_kernels(products: list[_Product], counts: list[int], device: torch.device) -> list[str]:
+    faults = {kernel: _fault(products, counts, device, kernel) for kernel in fp8.KERNELS}
     if all(faults.values()):
         raise StartupError(f"fp8 {faults[fp8.KERNELS[0]]}; use --dtype bfloat16")
     for kernel, fault in faults.items():
         if fault:
-            log.info("%s fp8 %s, and is left out", kernel, fault)
+            log.warning("%s fp8 %s, and is passed over", kernel, fault)
     return [kernel for kernel, fault in faults.items() if not fault]
 
 
-def _probe(products: list[_Product], device: torch.device, kernel: str) -> str | None:
-    """What is wrong with these products, if anything."""
+def _fault(products: list[_Product], counts: list[int], device: torch.device, kernel: str) -> str | None:
+    """What is wrong with these products at any of these numbers of rows, if anything."""
     for product in products:
         try:
-            x, weight = _operands(product, device)
-            layer, expected = _layer(product, weight, kernel), F.linear(x, weight).float()
-            error = ((layer(x) - expected).norm() / expected.norm()).item()
+            tokens, weight = _operands(product._replace(rows=max(counts)), device)
+            layer = _layer(product, weight, kernel)
+            for rows in counts:
+                if not _is_right(layer, tokens[:rows], weight):
+                    return f"gives wrong products on {device} for {_describe([product._replace(rows=rows)])}"
         except (RuntimeError, ValueError) as failure:
             return f"cannot run on {device} ({one_line(failure)})"
-        if not error < 2 * layer.rounding_error:
-            return f"gives wrong products on {device}"
     return None
+
+
+def _is_right(layer: QuantizedLinear, x: Tensor, weight: Tensor) -> bool:
+    """Against float32, element by element, since a kernel may be wrong in one tile alone."""
+    wide, wide_weight = x.float(), weight.float()
+    expected = wide @ wide_weight.T + layer.bias
+    usual = torch.outer(wide.norm(dim=1), wide_weight.norm(dim=1)) / math.sqrt(layer.in_features)
+    return bool(((layer(x) - expected).abs() <= _TOLERANCE * (expected.abs() + usual)).all())
 
 
 def _fastest_fp8_kernel(name: str, products: list[_Product], device: torch.device, kernels: list[str]) -> str:
@@ -102,7 +111,7 @@ def _beats_bfloat16(name: str, products: list[_Product], placement: Placement, k
     device, precision = placement.device, placement.precision
 
     def measure() -> str:
-        plain = sum(median_seconds(partial(F.linear, *_operands(product, device))) for product in products)
+        plain = sum(median_seconds(partial(F.linear, *_operands(product, device)), device) for product in products)
         return clearly_fastest({"bfloat16": plain, precision: _quantized_seconds(products, device, kernel)})
 
     question = f"{precision} ({kernel}) or bfloat16 on {name}, {_describe(products)}"
@@ -117,24 +126,31 @@ def _quantized_seconds(products: list[_Product], device: torch.device, kernel: s
     total = 0.0
     for product in products:
         x, weight = _operands(product, device)
-        total += median_seconds(_layer(product, weight, kernel).bare_product(x))
+        total += median_seconds(_layer(product, weight, kernel).bare_product(x), device)
     return total
 
 
-def _operands(product: _Product, device: torch.device) -> Iterable[Tensor]:
-    """The input and the weight. Their rows and groups differ in size, so that a scale in the wrong place shows."""
+def _operands(product: _Product, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The input and the weight. Every value is 3 times a power of two, which both formats hold exactly once scaled.
+
+    Rows and groups differ in size, so that a scale in the wrong place shows.
+    """
     generator = torch.Generator(device).manual_seed(0)
-    draw = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-    for rows in (product.rows, product.outputs):
-        groups = product.inputs // 16
-        yield (draw(rows, groups, 16) * draw(rows, groups, 1) * draw(rows, 1, 1)).flatten(1)
+    draw = partial(torch.randint, generator=generator, device=device, dtype=torch.bfloat16)
+
+    def operand(rows: int) -> Tensor:
+        shape = rows, product.inputs // 16, 16
+        exponents = draw(3, shape) + draw(3, (*shape[:2], 1)) + draw(4, (rows, 1, 1))
+        return ((6 * draw(2, shape) - 3) * exponents.exp2()).flatten(1)
+
+    return operand(product.rows), operand(product.outputs)
 
 
 def _layer(product: _Product, weight: Tensor, kernel: str) -> QuantizedLinear:
     like = nn.Linear(product.inputs, product.outputs, device="meta", dtype=weight.dtype).requires_grad_(False)
     layer = QUANTIZED[product.precision](like).to_empty(device=weight.device)
     layer.fill(slice(None), weight)
-    layer.bias.zero_()
+    layer.bias.copy_(weight[:, 0] * 50 * math.sqrt(product.inputs))  # about as large as the products
     if isinstance(layer, fp8.Fp8Linear):
         layer.kernel = kernel
     return layer
