@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import BinaryIO
 
-import av
 import numpy as np
 
 # Without cpu-independent, the same frames give other bytes from call to call, by what the heap held before.
@@ -20,6 +19,8 @@ def encode_mp4(frames: np.ndarray, seconds: float) -> bytes:
 
 
 def write_mp4(frames: Iterable[np.ndarray], fps: float, output: BinaryIO) -> None:
+    import av  # only video needs it, and it is too large for a bundle of wheels
+
     with av.open(output, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1000), _X264)
         for index, frame in enumerate(frames):

@@ -59,9 +59,8 @@ class DreamZero(Model):
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
             for name, variant in self._variants.items()
         }
-        self.compiler = (
-            Compiler(self.network.transformer.layers, attention=self._attention) if placement.compile else None
-        )
+        modules = [*self.network.transformer.layers, self.network.vae]
+        self.compiler = Compiler(modules, attention=self._attention) if placement.compile else None
 
     def _load(self, spec: ModelSpec, placement: Placement, dry: bool) -> None:
         with ThreadPoolExecutor(8, "digest") as hashers:

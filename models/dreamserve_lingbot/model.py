@@ -70,8 +70,8 @@ class LingBot(Model):
         self._used = torch.tensor([channel in embodiment.channels for channel in range(sizes.action_dim)]).to(device)
         self.streams = Streams(network.vae, embodiment)
         self.passes = Passes(network.transformer, layout, self._attention)
-        kernels = " and ".join(self._attention.values())
-        self.compiler = Compiler(network.transformer.layers, attention=kernels) if placement.compile else None
+        modules, kernels = [*network.transformer.layers, network.vae], " and ".join(self._attention.values())
+        self.compiler = Compiler(modules, attention=kernels) if placement.compile else None
 
     def capture_graphs(self, lease: Lease) -> None:
         if self.compiler and graphs.can_capture(self._device):

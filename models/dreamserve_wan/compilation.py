@@ -1,4 +1,4 @@
-"""Compiles the two halves of the transformer's layer.
+"""Compiles the two halves of the transformer's layer, and the norms of the VAE's encoder.
 
 Their shapes depend on the kind of pass alone, never on the prompt or the place in the window, so warm-up meets them
 all. Every layer shares the same compiled code.
@@ -6,7 +6,7 @@ all. Every layer shares the same compiled code.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from dreamserve.errors import CompileError, one_line
 
-_HALVES = ("before_attention", "after_attention")
+_METHODS = ("before_attention", "after_attention", "activate_rows")
 
 # Every process must give the same actions, so Inductor may choose nothing by timing. These are given to each
 # compilation: Dynamo resets the global flag, and `use_deterministic_algorithms` would turn off cuDNN's attention.
@@ -36,16 +36,16 @@ def stored(x: Tensor) -> Tensor:
 
 
 class Compiler:
-    def __init__(self, layers: Sequence[nn.Module], backend: str = "inductor", attention: str = "flash") -> None:
-        self._layers = layers
+    def __init__(self, modules: Sequence[nn.Module], backend: str = "inductor", attention: str = "flash") -> None:
         # The attention kernel is fixed in the compiled code, and torch's caches would not notice that it had changed.
         kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
         options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
-        self._halves = {
-            name: torch.compile(
-                getattr(type(layers[0]), name), fullgraph=True, dynamic=False, backend=backend, options=options
-            )
-            for name in _HALVES
+        compiled = cache(partial(torch.compile, fullgraph=True, dynamic=False, backend=backend, options=options))
+        self._methods = {
+            (module, name): compiled(getattr(type(module), name))
+            for module in modules
+            for name in _METHODS
+            if hasattr(module, name)
         }
         self._install()
 
@@ -66,16 +66,13 @@ class Compiler:
                 yield
         except TorchDynamoException as error:
             self._remove()
-            self._halves = {}
+            self._methods = {}
             raise CompileError(one_line(getattr(error, "inner_exception", error))) from error
 
     def _install(self) -> None:
-        half: Callable[..., Any]
-        for layer in self._layers:
-            for name, half in self._halves.items():
-                setattr(layer, name, partial(half, layer))
+        for (module, name), method in self._methods.items():
+            setattr(module, name, partial(method, module))
 
     def _remove(self) -> None:
-        for layer in self._layers:
-            for name in self._halves:
-                delattr(layer, name)
+        for module, name in self._methods:
+            delattr(module, name)

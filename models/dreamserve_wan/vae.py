@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from dreamserve_wan.sizes import VaeSizes
 
+_USUAL_PIXELS = 1 << 20
+
 
 class Vae(nn.Module):
     def __init__(self, sizes: VaeSizes) -> None:
@@ -27,7 +29,8 @@ class Vae(nn.Module):
         blocks = [module for module in self.wan.encoder.modules() if isinstance(module, wan.WanResidualBlock)]
         for block in blocks[sizes.residual_blocks :]:  # cut for a benchmark: only its shortcut remains
             block.conv1 = block.conv2 = None
-        for module in self.wan.encoder.modules():
+        # With cuDNN 9.8 to 9.14, torch convolves any other layout itself, through a buffer of gigabytes.
+        for module in self.wan.modules():
             if isinstance(module, nn.Conv3d):
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
 
@@ -40,8 +43,8 @@ class Vae(nn.Module):
         x = _convolve(encoder.conv_in, wan.patchify(clip[None].contiguous(), 2 if self.sizes.wan22 else 1), length)
         middle = encoder.mid_block
         for layer in (*encoder.down_blocks, middle.resnets[0], middle.attentions[0], middle.resnets[1]):
-            x, length = _apply(layer, x, length)
-        x = _convolve(encoder.conv_out, activate(encoder.norm_out, x), length)
+            x, length = self._run(layer, x, length)
+        x = _convolve(encoder.conv_out, self.activate(encoder.norm_out, x), length)
         mean = _extend(self.wan.quant_conv(x), length)[0, : self.sizes.channels]
         return self.normalize(mean)
 
@@ -55,6 +58,40 @@ class Vae(nn.Module):
             return self.wan.decode((latents * self._std + self._mean).to(latents.dtype)[None]).sample[0]
         finally:
             self.wan.clear_cache()  # a failed call would leave its activations on the device
+
+    def activate(self, norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
+        """The norm and the SiLU before one of the encoder's convolutions."""
+        pixels = x.movedim(1, -1).contiguous()
+        rows = pixels.view(-1, x.shape[1])
+        # One compiled kernel for each width. Its tiles set the rounding, so they must not depend on the first clip.
+        torch._dynamo.mark_dynamic(rows, 0, hint_override=_USUAL_PIXELS)
+        return self.activate_rows(rows, norm.gamma.flatten()).view(pixels.shape).movedim(-1, 1)
+
+    def activate_rows(self, rows: Tensor, gamma: Tensor) -> Tensor:
+        return F.silu(F.rms_norm(rows, gamma.shape, gamma, eps=1e-24 / len(gamma)), inplace=True)
+
+    def _run(self, layer: nn.Module, x: Tensor, length: int) -> tuple[Tensor, int]:
+        """One of the encoder's layers. `length` is the number of frames that `x` stands for."""
+        if isinstance(layer, wan.WanResidualBlock):
+            if layer.conv1 is None:
+                return layer.conv_shortcut(x), length
+            inner = _convolve(layer.conv1, self.activate(layer.norm1, x), length)
+            inner = self.activate(layer.norm2, inner)
+            inner = _convolve(layer.conv2, inner, length)
+            return inner.add_(_extend(layer.conv_shortcut(x), inner.shape[2])), length
+        if isinstance(layer, wan.WanResample):
+            x = layer.resample(x[0].transpose(0, 1)).transpose(0, 1)[None]
+            if layer.mode == "downsample2d" or length == 1:
+                return x, length
+            x = _extend(x, min(x.shape[2] // 2 * 2 + 3, length))  # odd, and ending in three equal frames
+            return torch.cat([x[:, :, :1], layer.time_conv(x)], 2), length // 2 + 1
+        if isinstance(layer, wan.WanResidualDownBlock):
+            x = _extend(x, length)  # Wan2.2's shortcut pairs frames from the end
+            shortcut = layer.avg_shortcut(x.contiguous())
+            for inner_layer in (*layer.resnets, *filter(None, [layer.downsampler])):
+                x, length = self._run(inner_layer, x, length)
+            return x + shortcut, length
+        return layer(x.contiguous()), length  # attention, within each frame
 
 
 def _extend(x: Tensor, frames: int, zeros: int = 0) -> Tensor:
@@ -80,33 +117,3 @@ def convolve_padded(conv: nn.Conv3d, x: Tensor) -> Tensor:
         # For few channels torch would pick a kernel that is ten times slower.
         return torch.mkldnn_convolution(x, conv.weight, conv.bias, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1)
     return F.conv3d(x, conv.weight, conv.bias, padding=(0, 1, 1))
-
-
-def activate(norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
-    channels = x.shape[1]
-    normed = F.rms_norm(x.movedim(1, -1), (channels,), norm.gamma.flatten(), eps=1e-24 / channels)
-    return F.silu(normed, inplace=True).movedim(-1, 1)
-
-
-def _apply(layer: nn.Module, x: Tensor, length: int) -> tuple[Tensor, int]:
-    """One of the encoder's layers. `length` is the number of frames that `x` stands for."""
-    if isinstance(layer, wan.WanResidualBlock):
-        if layer.conv1 is None:
-            return layer.conv_shortcut(x), length
-        inner = _convolve(layer.conv1, activate(layer.norm1, x), length)
-        inner = activate(layer.norm2, inner)
-        inner = _convolve(layer.conv2, inner, length)
-        return inner.add_(_extend(layer.conv_shortcut(x), inner.shape[2])), length
-    if isinstance(layer, wan.WanResample):
-        x = layer.resample(x[0].transpose(0, 1)).transpose(0, 1)[None]
-        if layer.mode == "downsample2d" or length == 1:
-            return x, length
-        x = _extend(x, min(x.shape[2] // 2 * 2 + 3, length))  # odd, and ending in three equal frames
-        return torch.cat([x[:, :, :1], layer.time_conv(x)], 2), length // 2 + 1
-    if isinstance(layer, wan.WanResidualDownBlock):
-        x = _extend(x, length)  # Wan2.2's shortcut pairs frames from the end
-        shortcut = layer.avg_shortcut(x.contiguous())
-        for inner_layer in (*layer.resnets, *filter(None, [layer.downsampler])):
-            x, length = _apply(inner_layer, x, length)
-        return x + shortcut, length
-    return layer(x.contiguous()), length  # attention, within each frame

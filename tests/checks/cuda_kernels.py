@@ -5,6 +5,7 @@ any choice left to timing, since two processes could then round differently. Arg
 Only Inductor's own kernels are seen: matmuls and attention come from NVIDIA's libraries and torch's.
 """
 
+import itertools
 import multiprocessing
 import os
 import sys
@@ -13,15 +14,18 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 from dreamserve_wan import compilation
+from dreamserve_wan.sizes import VaeSizes
+from dreamserve_wan.vae import Vae
 from tests.checks import fake_gpu, lingbot_layer, real_width
 from tests.checks.real_width import FRAME_TOKENS, QUANTIZED, TOKENS, PassInputs, give_weights, meta_layer
 
-VARIANTS = ["float32", "bfloat16", *QUANTIZED, *lingbot_layer.VARIANTS]
+VARIANTS = ["float32", "bfloat16", *QUANTIZED, *lingbot_layer.VARIANTS, "vae norms"]
 # (branches, tokens) in denoising, and in commits of one frame and of two. A rank of two commits one branch.
 PASSES = [(branches, tokens) for branches in (2, 1) for tokens in (TOKENS, FRAME_TOKENS, 2 * FRAME_TOKENS)]
 
@@ -43,7 +47,21 @@ def attention(queries, keys, values):
     return torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values)[0]
 
 
+def compile_norms():
+    """At each family's three widths, on clips of two lengths that must share a kernel."""
+    with torch.device("meta"):
+        vae = Vae(VaeSizes())
+    empty, widths = partial(torch.empty, device="cuda", dtype=torch.bfloat16), (96, 192, 384, 160, 320, 640)
+    with fake_gpu.compiling(attention) as compiled, compilation.Compiler([vae]).guarded(), torch.inference_mode():
+        for width, frames in itertools.product(widths, (1, 9)):
+            vae.activate(SimpleNamespace(gamma=empty(width)), empty(1, frames, 88, 160, width).movedim(-1, 1))
+    assert compiled.graphs == compiled.kernels == len(widths), f"{compiled.kernels} kernels for {len(widths)} widths"
+    return compiled
+
+
 def compile_block(variant, passes=PASSES):
+    if variant == "vae norms":
+        return compile_norms()
     lingbot, empty = variant in lingbot_layer.VARIANTS, partial(torch.empty, device="cuda")
     layer, passes = (
         (lingbot_layer.meta_layer(variant), lingbot_layer.PASSES) if lingbot else (meta_layer(variant), passes)

@@ -128,3 +128,14 @@ def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
 def test_layers_cuts_the_vae_too():
     first, later = count_window(open_policy("random-14b", ModelOptions(dry=True, layers=1, steps="0")), BFLOAT16)[:2]
     assert first.flops["vae"] < 4e12 and later.flops["vae"] < 4e12  # whole, it takes 20 and 10
+
+
+def test_no_3d_convolution_has_the_layout_that_cudnn_9_10_is_denied(monkeypatch):
+    """For those torch unfolds the input itself, which takes 4.7 GB in the decoder, outside the reserve."""
+    weights, conv3d = [], F.conv3d
+    monkeypatch.setattr(
+        F, "conv3d", lambda x, weight, *more, **named: weights.append(weight) or conv3d(x, weight, *more, **named)
+    )
+    count_window(open_policy("random-14b", ModelOptions(dry=True, layers=1, steps="0")), BFLOAT16, video=True)
+    assert any(len(weight) == 3 for weight in weights)  # the decoder's last
+    assert all(weight.is_contiguous(memory_format=torch.channels_last_3d) for weight in weights)

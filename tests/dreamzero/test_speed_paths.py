@@ -50,10 +50,10 @@ def check_episode(runner, name, **keys):
     [{"adapter": ADAPTER}, pytest.param({"dtype": "fp8", "steps": "0"}, marks=needs_cpu_fp8)],
     ids=["adapters", "fp8"],
 )
-def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
+def test_warm_up_compiles_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
     graphs = []
     runner = compiled_runner(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward, **settings)
-    assert len(graphs) == 8  # two halves, for two sizes of commit and two numbers of branches
+    assert len(graphs) == 8 + 3  # two halves, for two sizes of commit and two numbers of branches; the VAE's widths
     prompts = episode("prompts").requests
     for keys in (
         {"return_video": True},
@@ -64,7 +64,7 @@ def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monke
     if "adapter" in settings:
         check_episode(runner, "lora", adapter="tuned")
         check_episode(runner, "chunks")
-    assert len(graphs) == 8
+    assert len(graphs) == 8 + 3
 
 
 def test_a_failed_compilation_is_said_and_served_eagerly(monkeypatch, caplog):

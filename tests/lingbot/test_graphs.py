@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dreamserve.errors import StartupError
 from dreamserve.runner.warmup import warm_up
 from dreamserve_lingbot import model
 from dreamserve_lingbot.nn import graphs
@@ -16,6 +18,7 @@ from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_wan.compilation import Compiler
 from tests.support.checkpoints import make_runner
 from tests.support.lingbot import SMALL, TINY, TOLERANCE, errors, recorded, run_steps, sliding
+from tests.support.servers import raising
 
 
 class Graph(TorchDispatchMode):
@@ -102,8 +105,19 @@ def test_graphs_that_fail_are_said_and_done_without(captured, monkeypatch, caplo
     assert max(errors(run_steps(runner, sliding(), 2), sliding())) <= TOLERANCE
 
 
+@pytest.mark.parametrize("version", ["2.11.0+cu130", "2.13.0"])
+def test_a_failed_capture_stops_start_up_unless_torch_cleans_up_after_it(captured, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(Graph, "__enter__", raising(RuntimeError("capture invalidated")))
+    if version == "2.13.0":
+        assert captured().runtime["cuda_graphs"] == 0
+    else:
+        with pytest.raises(StartupError, match=r"capture invalidated.*torch 2\.11.*--compile false"):
+            captured()
+
+
 @pytest.mark.slow
-def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monkeypatch):
+def test_warm_up_compiles_whole_graphs_and_nothing_compiles_after_it(monkeypatch):
     torch.compiler.reset()
     compiled = []
     monkeypatch.setattr(
@@ -111,10 +125,10 @@ def test_warm_up_compiles_eight_whole_graphs_and_nothing_compiles_after_it(monke
     )
     robot, (run,) = recorded("guided")
     warm_up(runner := make_runner(TINY, embodiment=robot, compile=True, kv_blocks=100))
-    assert len(compiled) == 8  # two halves, for video and actions, in one branch and in two
+    assert len(compiled) == 8 + 3  # two halves, for video and actions, in one branch and in two; the VAE's widths
     assert max(errors(run_steps(runner, run, 5), run)) <= TOLERANCE
     run_steps(runner, run, 2, guidance_scale=1, action_guidance_scale=1)
-    assert len(compiled) == 8
+    assert len(compiled) == 8 + 3
     torch.compiler.reset()
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
-from dreamserve.errors import one_line
+from dreamserve.errors import StartupError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,21 @@ def can_capture(device: torch.device) -> bool:
 def record(run: Callable[[], None], sibling: Any) -> Any:
     """A graph that shares its working memory with another, if there is one, since only one runs at a time."""
     graph, memory = torch.cuda.CUDAGraph(), sibling.pool() if sibling else None
-    # The outer context restores the stream, which a failed capture leaves changed.
-    with (
-        torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, memory, capture_error_mode="thread_local"),
-    ):
-        run()
+    try:
+        # The outer context restores the stream, which a failed capture leaves changed.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, memory, capture_error_mode="thread_local"),
+        ):
+            run()
+    except RuntimeError as error:
+        if torch.__version__ >= "2.13":
+            raise
+        # Its allocators go on as if the capture were under way, and call into the dead graph (pytorch#180395).
+        raise StartupError(
+            f"a CUDA graph could not be captured ({one_line(error)}), and torch {torch.__version__} is not safe to "
+            "use after that; install torch 2.13 or later, try another --attention, or use --compile false"
+        ) from error
     return graph
 
 

@@ -12,7 +12,7 @@ from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
 from dreamserve_lingbot.robot.embodiment import STRIDE, Embodiment
-from dreamserve_wan.vae import Vae, activate, convolve_padded
+from dreamserve_wan.vae import Vae, convolve_padded
 
 REMEMBERED_PICTURES = 112  # the state depends on no older one
 
@@ -83,8 +83,8 @@ def _encode(vae: Vae, clips: Tensor, past: Iterator[Tensor]) -> Tensor:
     def residual(block: wan.WanResidualBlock, x: Tensor) -> Tensor:
         if block.conv1 is None:  # cut for a benchmark
             return block.conv_shortcut(x)
-        inner = convolve(block.conv1, activate(block.norm1, x))
-        return convolve(block.conv2, activate(block.norm2, inner)).add_(block.conv_shortcut(x))
+        inner = convolve(block.conv1, vae.activate(block.norm1, x))
+        return convolve(block.conv2, vae.activate(block.norm2, inner)).add_(block.conv_shortcut(x))
 
     def downsample(layer: wan.WanResample, x: Tensor) -> Tensor:
         x = layer.resample(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
@@ -101,5 +101,5 @@ def _encode(vae: Vae, clips: Tensor, past: Iterator[Tensor]) -> Tensor:
         x = (downsample(level.downsampler, x) if level.downsampler else x) + shortcut
     middle = encoder.mid_block
     x = residual(middle.resnets[1], middle.attentions[0](residual(middle.resnets[0], x).contiguous()))
-    x = convolve(encoder.conv_out, activate(encoder.norm_out, x))
+    x = convolve(encoder.conv_out, vae.activate(encoder.norm_out, x))
     return vae.normalize(vae.wan.quant_conv(x)[:, : vae.sizes.channels])
