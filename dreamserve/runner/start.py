@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from dreamserve.config import Config
 from dreamserve.families import OpenedModel
 from dreamserve.policy import Policy
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 def check_fit(policy: Policy, config: Config) -> None:
     machine = inspect_machine(config.device, rank=0)
     make_plan(policy, config, machine).check()
+    if machine.kind == "cpu" and config.compile:
+        # With no GPU, a CUDA build keeps this in the first thread to compile, and crashes once that thread has ended.
+        torch._C._ensureCUDADeviceGuardSet()
     if machine.kind == "cpu" and config.device == ("auto",) and policy.trained:
         log.warning("this machine has no GPU, so %s will run on the CPU", config.model_name)
 
