@@ -27,11 +27,12 @@ def test_the_measurement_stands_beside_the_estimate(monkeypatch):
     monkeypatch.setitem(KNOWN_GPUS, "cpu", slow_gpu)
     monkeypatch.setattr(model, "Compiler", partial(Compiler, backend="eager"))
     figures = run_suite(make_config("demo", compile=True, steps="0"), layers=1, windows=1, robots=0, trace=None)
-    estimated, measured = figures["estimate"]["seconds_per_chunk"], figures["kept"]["seconds_per_chunk"]["p50"]
+    fast, measured = figures["estimate"]["seconds_per_chunk"], figures["kept"]["seconds_per_chunk"]["p50"]
+    slow = sum(seconds for part, seconds in figures["estimate"]["sustained"]["parts"].items() if part != "front end")
     lines = format_report(figures).splitlines()
     served = next(index for index, line in enumerate(lines) if line.endswith("  served"))
-    assert lines[served + 1].startswith(f"  {estimated:.3f}  estimated")
-    assert f"{measured / estimated:.2f} times" in lines[served + 1] and figures["why_no_estimate"] is None
+    assert lines[served + 1].startswith(f"  {fast:.3f} to {slow:.3f}  estimated")
+    assert f"{measured / slow:.2f} times" in lines[served + 1] and figures["why_no_estimate"] is None
 
 
 @pytest.mark.slow

@@ -90,8 +90,10 @@ def _shown_calls(count: int) -> list[int]:
 def _estimate(figures: dict[str, Any]) -> str:
     if figures["estimate"] is None:
         return f"no estimate: {figures['why_no_estimate']}"
-    seconds, measured = figures["estimate"]["seconds_per_chunk"], figures["kept"]["seconds_per_chunk"]["p50"]
-    return f"{seconds:.3f}  estimated from the counted work (served takes {measured / seconds:.2f} times that)"
+    fast, slow = figures["estimate"]["seconds_per_chunk"], figures["estimate"]["sustained"]
+    on_device = slow["seconds_per_chunk"] - slow["parts"]["front end"]
+    ratio = figures["kept"]["seconds_per_chunk"]["p50"] / on_device
+    return f"{fast:.3f} to {on_device:.3f}  estimated for the device (served takes {ratio:.2f} times the slow end)"
 
 
 def _socket(socket: dict[str, Any]) -> list[str]:

@@ -75,27 +75,29 @@ def _calculate(config: Config, model: OpenedModel, plan: Plan, layers: int | Non
     work = count_model(config, model, plan.placement, layers)
     counted = {"tflop_per_call": work.tflop_per_call, "work_varies": work.depends_on_values} if work else {}
     try:
-        return counted | estimate_figures(estimate(work, plan, config.attention))
+        return counted | estimate_figures(estimate(work, plan, config.attention, model.policy.robots[None]))
     except NoEstimate as reason:
         return counted | estimate_figures(reason)
 
 
 def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, Any]:
     placement = runner.plan.placement
-    log.info("timing %d windows, then rebuilds, then the baseline", windows)
+    log.info("timing %d windows", windows)
     figures: dict[str, Any] = {
         "plan": runner.plan.figures(),
         "threads": torch.get_num_threads(),
         "load_seconds": runner.timings.load_seconds,
         "warm_up_seconds": runner.timings.warm_up_seconds,
         "kept": time_kept(runner, windows),
-        "rebuilt": time_rebuilt(runner, windows),
-        "peak_memory_bytes": peak_memory_bytes(placement.device),
     }
-    if placement.ranks == 1:
-        figures["baseline"] = time_baseline(runner, windows)
+    # The main figure and the trace come first, so that a run which is cut off leaves them.
+    log.info("a chunk takes %.3f s with %s", figures["kept"]["seconds_per_chunk"]["p50"], runner.runtime)
     if trace:
         write_trace(runner, trace)
+    log.info("timing rebuilds, then the baseline")
+    figures |= {"rebuilt": time_rebuilt(runner, windows), "peak_memory_bytes": peak_memory_bytes(placement.device)}
+    if placement.ranks == 1:
+        figures["baseline"] = time_baseline(runner, windows)
     return figures | {"matmul_tflops": matmul_tflops(placement.device, placement.dtype)}
 
 

@@ -66,7 +66,7 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
         if problem:
             raise NoEstimate("the model would not start")
         rated_gpu(planned, config.attention)
-        estimated = estimate(work(), planned, config.attention)
+        estimated = estimate(work(), planned, config.attention, robot)
     except NoEstimate as reason:
         speed, lines = estimate_figures(reason) | {"arm_keeps_moving": None}, [f"no estimate of the speed: {reason}"]
     else:

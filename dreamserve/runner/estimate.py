@@ -1,5 +1,9 @@
-"""Seconds a chunk, calculated from the counted work and a GPU's published rates. Good to about a quarter."""
+"""A range of seconds a chunk, calculated from the counted work and a GPU's published rates.
 
+`make check-estimates` holds the method against runs that others have published.
+"""
+
+from collections import Counter
 from dataclasses import asdict, dataclass
 from statistics import mean
 
@@ -8,21 +12,30 @@ from dreamserve.runner.dry_run import Product, Work
 from dreamserve.runner.known_gpus import KNOWN_GPUS, KnownGpu, find_gpu
 from dreamserve.runner.plan import Plan
 
-ERROR = 0.25
 _CONVOLUTION_SHARE = 0.5  # of the rate on a large product: assumed, for a few hundredths of the work
 # How often the kernels around a product move its activations again, as counted for compiled transformer layers
 # (`make check-traffic`) and for convolutions that are not compiled. Attention lies between linear layers.
 _CROSSINGS = {"linear": 2, "attention": 0, "convolution": 3}
 _NEGLIGIBLE = 0.001  # of the work: so little may be in a precision that has no rate
 
+_SUSTAINED = 0.85  # of a peak rate, of arithmetic or of memory, at a model's own shapes and under its power limit
+_LAUNCH_SECONDS = 3e-6  # for each kernel
+_KERNELS_PER_PRODUCT = 2.25  # a compiled layer has 18 for its eight products (`make check-cuda-kernels`)
+_FRONT_END_SECONDS_PER_PICTURE = 0.003  # docs/figures.md measures from 0.002 to 0.004
+_MARGIN = 1.35  # published runs of tuned servers take up to this many times the slow end
+
+
+@dataclass(frozen=True)
+class Times:
+    seconds_per_chunk: float  # the mean of the counted calls
+    longest_call_seconds: float
+    parts: dict[str, float]  # of the mean: linear, attention, convolution, the traffic between them, and any others
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """The time that the GPU is busy. Launching the work, and the front end, come on top."""
-
-    seconds_per_chunk: float  # the mean of the counted calls
-    longest_call_seconds: float
-    parts: dict[str, float]  # of the mean: linear, attention, convolution, and the traffic between them
+    peak: Times  # the GPU's time at peak rates, which no server reaches
+    sustained: Times  # at sustained rates, with the launches and the front end
 
 
 class NoEstimate(Exception):
@@ -43,32 +56,52 @@ def rated_gpu(plan: Plan, attention: str) -> KnownGpu:
     return gpu
 
 
-def estimate(work: Work | None, plan: Plan, attention: str) -> Estimate:
+def estimate(work: Work | None, plan: Plan, attention: str, robot: Robot) -> Estimate:
     gpu = rated_gpu(plan, attention)
     if work is None or not work.tflop_per_call:
         raise NoEstimate("the model's work could not be counted")
     if work.depends_on_values:
         raise NoEstimate("with these settings the model decides its work as it runs; fixed steps get an estimate")
-
-    calls, unrated = [], 0
-    for products in work.calls:
-        parts = dict.fromkeys((*_CROSSINGS, "traffic"), 0.0)
-        for product, count in products.items():
-            tflops = _tflops(product, gpu, attention)
-            unrated += 0 if tflops else count * product.flops
-            arithmetic = product.flops / tflops / 1e12 if tflops else 0
-            parts[product.kind] += count * max(arithmetic, product.own_bytes / gpu.bytes_per_second)
-            parts["traffic"] += count * traffic_bytes(product) / gpu.bytes_per_second
-        calls.append(parts)
-    if unrated / len(calls) / 1e12 > _NEGLIGIBLE * work.tflop_per_call:
+    unrated = [product for call in work.calls for product in call.elements() if not _tflops(product, gpu, attention)]
+    if sum(product.flops for product in unrated) / len(work.calls) / 1e12 > _NEGLIGIBLE * work.tflop_per_call:
         raise NoEstimate("part of the model runs in a precision for which no rate is known")
 
-    totals = [sum(parts.values()) for parts in calls]
+    frames = robot.commits.pictures(1) if robot.commits else robot.frames
+    estimated = estimate_calls(work.calls, gpu, attention, frames * len(robot.cameras))
     if plan.placement.ranks > 1:
         raise NoEstimate(
-            f"only one GPU's work is counted. One would take about {mean(totals):.2f} s, and two at least half of that"
+            f"only one GPU's work is counted. One would take {_range(estimated)}, and two at least half of that"
         )
-    return Estimate(mean(totals), max(totals), {part: mean(parts[part] for parts in calls) for part in calls[0]})
+    return estimated
+
+
+def estimate_calls(calls: list[Counter[Product]], gpu: KnownGpu, attention: str, pictures: int) -> Estimate:
+    """`pictures` is the number in each request."""
+    peak = [_seconds_at_peak(products, gpu, attention) for products in calls]
+    sustained = [
+        {part: seconds / _SUSTAINED for part, seconds in parts.items()}
+        | {
+            "launches": products.total() * _KERNELS_PER_PRODUCT * _LAUNCH_SECONDS,
+            "front end": pictures * _FRONT_END_SECONDS_PER_PICTURE,
+        }
+        for parts, products in zip(peak, calls, strict=True)
+    ]
+    return Estimate(_times(peak), _times(sustained))
+
+
+def _seconds_at_peak(products: Counter[Product], gpu: KnownGpu, attention: str) -> dict[str, float]:
+    parts = dict.fromkeys((*_CROSSINGS, "traffic"), 0.0)
+    for product, count in products.items():
+        tflops = _tflops(product, gpu, attention)
+        arithmetic = product.flops / tflops / 1e12 if tflops else 0
+        parts[product.kind] += count * max(arithmetic, product.own_bytes / gpu.bytes_per_second)
+        parts["traffic"] += count * traffic_bytes(product) / gpu.bytes_per_second
+    return parts
+
+
+def _times(calls: list[dict[str, float]]) -> Times:
+    totals = [sum(parts.values()) for parts in calls]
+    return Times(mean(totals), max(totals), {part: mean(parts[part] for parts in calls) for part in calls[0]})
 
 
 def traffic_bytes(product: Product) -> int:
@@ -87,35 +120,37 @@ def estimate_figures(estimated: Estimate | NoEstimate) -> dict[str, object]:
     """For JSON. One of the two is None."""
     if isinstance(estimated, NoEstimate):
         return {"estimate": None, "why_no_estimate": str(estimated)}
-    return {"estimate": asdict(estimated), "why_no_estimate": None}
+    return {"estimate": asdict(estimated.peak) | {"sustained": asdict(estimated.sustained)}, "why_no_estimate": None}
 
 
 def describe_estimate(estimated: Estimate, robot: Robot) -> list[str]:
-    which = "with a full cache" if robot.commits else "as the mean over a window"
-    parts = ", ".join(
-        f"{part} {seconds / estimated.seconds_per_chunk:.0%}" for part, seconds in estimated.parts.items()
-    )
+    which, slow = "with a full cache" if robot.commits else "as the mean over a window", estimated.sustained
+    parts = ", ".join(f"{part} {seconds / slow.seconds_per_chunk:.0%}" for part, seconds in slow.parts.items())
     return [
-        f"estimate: {estimated.seconds_per_chunk:.2f} s a chunk, {which} ({parts})",
-        "  not measured: the GPU's time for the counted work at published rates, to about a quarter",
+        f"estimate: {_range(estimated)} a chunk, {which}",
+        "  not measured: from the GPU's peak rates, to sustained ones with the launches and the front end",
+        f"  expect the slow end, which is {parts}",
     ]
 
 
+def _range(estimated: Estimate) -> str:
+    return f"{estimated.peak.seconds_per_chunk:.2f} to {estimated.sustained.seconds_per_chunk:.2f} s"
+
+
 def judge_motion(estimated: Estimate, robot: Robot, robots_that_fit: int) -> tuple[bool | None, str]:
-    """Whether an arm would keep moving, or None if that cannot be said; and the words."""
+    """By the slow end: whether an arm would keep moving, or None if that cannot be said; and the words."""
     if not robot.may_overlap:
         rate = "" if robot.fps else ", and it has no control rate to compare that with"
         return False, f"it stands still during every call, since this model cannot be asked ahead{rate}"
     if not robot.fps:
         return None, "this robot has no control rate; it keeps moving if a call takes at most half of a chunk's time"
-    allowed, longest = robot.chunk_seconds / 2, estimated.longest_call_seconds
-    reason = f"the longest call, {longest:.2f} s, is {{}} the {allowed:.2f} s of half a chunk"
+    allowed, longest = robot.chunk_seconds / 2, estimated.sustained.longest_call_seconds
+    reason = f"at the slow end the longest call, {longest:.2f} s, is {{}} the {allowed:.2f} s of half a chunk"
     if longest > allowed:
-        close = longest * (1 - ERROR) <= allowed
-        verdict = f"it would {'probably ' * close}stop between chunks: {reason.format('over')}"
-    elif robots_that_fit < 2:
-        return None, f"{reason.format('within')}, but overlap takes two sessions, which would rebuild on every call"
-    else:
-        close = longest * (1 + ERROR) > allowed
-        verdict = f"it would {'probably ' * close}keep moving, with overlap: {reason.format('within')}"
-    return (None, f"{verdict}. That is close, so measure it with bench") if close else (longest <= allowed, verdict)
+        return False, f"it would stop between chunks: {reason.format('over')}"
+    within = reason.format("within")
+    if robots_that_fit < 2:
+        return None, f"{within}, but overlap takes two sessions, which would rebuild on every call"
+    if longest * _MARGIN > allowed:
+        return None, f"it would probably keep moving, with overlap: {within}. That is close, so measure it with bench"
+    return True, f"it would keep moving, with overlap: {within}"

@@ -15,7 +15,7 @@ from dreamserve.errors import StartupError
 from dreamserve.families import open_model
 from dreamserve.runner import dry_run, machine, start
 from dreamserve.runner.dry_run import Product, Work, WorkCounter, count_model, count_work
-from dreamserve.runner.estimate import Estimate, NoEstimate, estimate, judge_motion, traffic_bytes
+from dreamserve.runner.estimate import Estimate, NoEstimate, Times, estimate, judge_motion, traffic_bytes
 from dreamserve.runner.known_gpus import KNOWN_GPUS
 from dreamserve.runner.machine import Machine, named_gpus
 from dreamserve.runner.plan import make_plan
@@ -82,9 +82,20 @@ def test_attention_and_convolutions_are_told_apart():
     assert (convolution.kind, convolution.flops) == ("convolution", 2 * 6 * 9 * 4 * 27)
 
 
+def on_an_h100(*products):
+    return estimate(Work([Counter(products)], False), plan_on("h100"), "auto", droid().robots[None])
+
+
+def test_the_slow_end_has_sustained_rates_the_launches_and_the_front_end():
+    estimated = on_an_h100(*[Product("linear", "bfloat16", 680e8, 0, 0, 0)] * 10_000)
+    assert estimated.peak.seconds_per_chunk == pytest.approx(0.85)
+    parts = {part: seconds for part, seconds in estimated.sustained.parts.items() if seconds}
+    assert parts == pytest.approx({"linear": 1, "launches": 22_500 * 3e-6, "front end": 12 * 0.003})
+
+
 def test_a_product_takes_as_long_as_its_arithmetic_or_its_reading():
     def seconds(*products):
-        return estimate(Work([Counter(products)], False), plan_on("h100"), "auto").seconds_per_chunk
+        return on_an_h100(*products).peak.seconds_per_chunk
 
     large, thin = Product("linear", "bfloat16", 800e12, 1e12, 0, 0), Product("linear", "bfloat16", 1e12, 6e12, 0, 0)
     assert [seconds(large), seconds(thin), seconds(large, thin, thin)] == pytest.approx([1, 2, 5])
@@ -98,15 +109,16 @@ def test_a_product_takes_as_long_as_its_arithmetic_or_its_reading():
     [
         (0.5, {}, 2, True, "would keep moving, with overlap"),
         (0.75, {}, 2, None, "would probably keep moving"),
-        (0.85, {}, 2, None, "would probably stop"),
-        (1.4, {}, 2, False, "would stop between chunks: the longest call, 1.40 s, is over the 0.80 s"),
+        (0.85, {}, 2, False, "would stop"),
+        (1.4, {}, 2, False, "would stop between chunks: at the slow end the longest call, 1.40 s, is over the 0.80 s"),
         (0.5, {}, 1, None, "overlap takes two sessions"),
         (0.5, {"fps": 0}, 2, None, "has no control rate"),
         (0.1, {"may_overlap": False}, 2, False, "cannot be asked ahead"),
     ],
 )
-def test_whether_an_arm_keeps_moving_goes_by_the_longest_call(seconds, changes, fit, verdict, said):
-    moving, words = judge_motion(Estimate(0.01, seconds, {}), replace(droid().robots[None], **changes), fit)
+def test_whether_an_arm_keeps_moving_goes_by_the_longest_call_at_the_slow_end(seconds, changes, fit, verdict, said):
+    estimated = Estimate(peak=Times(0.01, 0.01, {}), sustained=Times(0.02, seconds, {}))
+    moving, words = judge_motion(estimated, replace(droid().robots[None], **changes), fit)
     assert moving is verdict and said in words
 
 
@@ -185,9 +197,9 @@ def at_full_size(model, gpus, **settings):
     opened = open_model(config, dry=True)
     plans = [make_plan(opened.policy, config, named_gpus(1, KNOWN_GPUS[gpu])) for gpu in gpus]
     work = count_model(config, opened, plans[0].placement)
-    estimates = [estimate(work, plan, "auto") for plan in plans]
+    estimates = [estimate(work, plan, "auto", opened.policy.robots[None]) for plan in plans]
     print(model, settings, f"{work.tflop_per_call:.0f} TFLOP", dict(zip(gpus, estimates, strict=True)))
-    return SimpleNamespace(work=work, seconds=[estimated.seconds_per_chunk for estimated in estimates])
+    return SimpleNamespace(work=work, estimates=estimates, seconds=[each.peak.seconds_per_chunk for each in estimates])
 
 
 # The expected seconds were calculated apart from this code, from such rates and the layers' sizes.
@@ -216,3 +228,12 @@ def test_the_14b_model_takes_what_was_calculated(settings, expected, layer_bytes
 def test_lingbot_takes_what_was_calculated():
     result = at_full_size("random-lingbot", ["h100"])
     assert 175 < result.work.tflop_per_call <= 190 and result.seconds == pytest.approx([0.48], rel=0.25)
+    assert result.estimates[0].sustained.seconds_per_chunk == pytest.approx(0.75, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "slow_end", "verdict"), [("bfloat16", 0.86, False), ("fp8", 0.63, None)])
+def test_at_four_steps_only_fp8_may_keep_an_arm_moving_on_an_h100(capsys, dtype, slow_end, verdict):
+    figures = printed(capsys, "h100", "random-14b", as_json=True, dtype=dtype, steps="0,1,6,11")
+    assert figures["estimate"]["sustained"]["seconds_per_chunk"] == pytest.approx(slow_end, rel=0.1)
+    assert figures["arm_keeps_moving"] is verdict
