@@ -10,9 +10,9 @@ REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
 endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
 TOO_OLD := dreamserve needs Python 3.11 or 3.12; name one, as in: make install PYTHON=python3.12
-CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline
+CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline estimates
 
-.PHONY: install demo test test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
+.PHONY: install demo bundle test test-offline test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -60,6 +60,22 @@ test-torchao: install
 	test -d $(VENV)/torchao/torchao || $(BIN)/pip install --quiet --no-deps --target $(VENV)/torchao 'torchao==0.18.*'
 	PYTHONPATH=$(VENV)/torchao $(BIN)/python -c 'import torchao'
 	PYTHONPATH=$(VENV)/torchao $(BIN)/pytest tests/wan/test_torchao.py
+
+bundle: install
+	$(BIN)/python -m tests.checks.bundle $(ARGS)
+
+# The GPU check as a cluster's node would run it: torch 2.11, few other packages, and no network.
+NODE := $(VENV)/node
+NODE_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
+$(NODE)/installed:
+	$(NODE_PYTHON) -m venv $(NODE)
+	$(NODE)/bin/pip install --quiet --no-compile torch==2.11.0 transformers==5.17.0 safetensors 'numpy>=2' msgpack pillow pytest
+	touch $@
+
+test-offline: install $(NODE)/installed
+	$(BIN)/python -m tests.checks.bundle $$($(NODE)/bin/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+	$(BIN)/python -m tests.support.namespace $(NODE)/bin/python -m tests.checks.offline --device cpu \
+		--report runs/offline.md $(or $(ARGS),parity fp8 nvfp4 lingbot-parity)
 
 test-slow: install
 	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist loadfile

@@ -1,9 +1,8 @@
 import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
-from hypothesis import settings
 
 # Before torch and the hub's client are imported, and inherited by every server that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -12,8 +11,11 @@ for name in ("DREAMSERVE_API_KEY", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
 pytest.register_assert_rewrite("tests.support")
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # the GPU's tests need none, so the offline bundle has none
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -100,10 +102,14 @@ def chunks():
 
 
 @pytest.fixture
-def gpu(request):
+def gpu(request, monkeypatch):
     import torch
+
+    from tests.support.rehearsal import rehearse
 
     device = request.config.getoption("device")
     if device is None and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+    if device == "cpu":
+        rehearse(monkeypatch)
     return device or "cuda"

@@ -135,13 +135,20 @@ def compiling(attention):
     def compile_to_module(graph):
         module = load(graph)
         compiled.graphs += 1
-        compiled.moved_bytes.append(moved_bytes(graph))
+        outputs = [node.meta["val"] for node in graph.graph.output_node().args[0]]
+        is_static = all(isinstance(size, int) for output in outputs for size in output.shape)
+        compiled.moved_bytes.append(moved_bytes(graph) if is_static else 0)
         compiled.launches.append(len(re.findall(_LAUNCH, inspect.getsource(module).partition("def call(")[2], re.M)))
         for kernel in vars(module).values():
             if isinstance(kernel, CachingAutotuner):
                 _record(kernel, compiled)
-        outputs = [node.meta["val"] for node in graph.graph.output_node().args[0]]
-        module.call = lambda _: [on_gpu(output) for output in outputs]
+
+        def call(inputs):
+            if is_static:
+                return [on_gpu(output) for output in outputs]
+            return [on_gpu(next(item for item in inputs if getattr(item, "ndim", 0) == 2))]  # a norm's, like its rows
+
+        module.call = call
         return module
 
     def make_launchers(kernel):

@@ -8,7 +8,9 @@ import torch
 
 from dreamserve import families
 from dreamserve.errors import StartupError
-from dreamserve.runner.machine import inspect_machine
+from dreamserve.runner import start
+from dreamserve.runner.known_gpus import KNOWN_GPUS
+from dreamserve.runner.machine import inspect_machine, named_gpus
 from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
 from dreamserve_wan.compilation import INDUCTOR_OPTIONS
@@ -99,11 +101,11 @@ def test_a_gpu_gives_the_recorded_actions_in_nvfp4(serve, blackwell, chunks, com
     check_on_gpu(serve, blackwell, chunks, "nvfp4", compile)
 
 
-def test_a_gpu_without_nvfp4_is_refused(gpu):
+def test_a_gpu_without_nvfp4_is_refused(serve, gpu, monkeypatch):
     if has_nvfp4(gpu):
-        pytest.skip("this device has nvfp4")
-    with pytest.raises(StartupError, match=r"nvfp4 needs a Blackwell.*use --dtype"):
-        make_runner(DROID, device=gpu, dtype="nvfp4")
+        monkeypatch.setattr(start, "inspect_machine", lambda *_, rank: named_gpus(1, KNOWN_GPUS["h100"]))
+    with pytest.raises(StartupError, match=r"nvfp4 needs a GPU of compute capability 10\.0 or more.*use --dtype"):
+        serve(device=gpu, dtype="nvfp4")
 
 
 @eager_and_compiled
@@ -128,10 +130,10 @@ def test_a_gpu_multiplies_in_nvfp4_as_a_cpu_emulates_it(blackwell, compile):
 @eager_and_compiled
 def test_a_gpu_attends_to_history_in_the_pool_with_the_bits_of_a_copy(gpu, compile):
     """At the real width, since attention's kernels depend on the shapes."""
-    model, size = (DROID, {}) if gpu == "cpu" else ("random-14b", {"layers": 2})
+    model = "demo" if gpu == "cpu" else "random-14b"
     settings = {"device": gpu, "steps": "0,1", "compile": compile}
     config = make_config(model, kv_blocks=34, **settings)
-    opened = families.open_policy(str(model), replace(config.model_options, **size))
+    opened = families.open_policy(model, replace(config.model_options, layers=2))
     roomy = Runner(opened, make_plan(opened, config, inspect_machine(config.device, rank=0)).check())
     full = Runner(opened, replace(roomy.plan, requested_blocks=14))
     episodes = [episode(name).requests[:4] for name in ("chunks", "single-frames")]

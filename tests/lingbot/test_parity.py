@@ -42,7 +42,7 @@ def test_a_gpu_gives_the_recorded_actions(gpu, dtype, compile):
     warm_up(runner)
     print(runner.runtime)
     assert runner.runtime["compile"] == compile
-    assert runner.runtime.get("cuda_graphs") == (17 if compile and gpu != "cpu" else None)
+    assert runner.runtime.get("cuda_graphs") == (17 if compile else None)
     check(runner, dtype)
     if compile:
         replayed = run_steps(runner, sliding(), 6)

@@ -1,4 +1,7 @@
-"""Runs a test in a network namespace of its own. Ray probes outside addresses as it starts, and must reach none."""
+"""Runs a test in a network namespace of its own. Ray probes outside addresses as it starts, and must reach none.
+
+python -m tests.support.namespace COMMAND...    runs any command in one
+"""
 
 import fcntl
 import functools
@@ -39,12 +42,12 @@ def enter_loopback():
 
 def run_check_in_namespace(module, measure):
     """As a check's `main`: starts `module` again in a namespace, and there calls `measure` with a scratch folder."""
-    if sys.argv[1:] == ["inside"]:
+    if sys.argv[1:2] == ["inside"]:
         enter_loopback()
         with tempfile.TemporaryDirectory() as folder:
             return measure(folder)
-    unshare = unshare_command() or sys.exit("this check starts Ray, and no network namespace can be made for it")
-    sys.exit(subprocess.run([*unshare, sys.executable, "-m", module, "inside"]).returncode)
+    unshare = unshare_command() or sys.exit("this check needs a network namespace, and none can be made here")
+    sys.exit(subprocess.run([*unshare, sys.executable, "-m", module, "inside", *sys.argv[1:]]).returncode)
 
 
 def in_namespace(test):
@@ -66,3 +69,7 @@ def in_namespace(test):
         assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
 
     return wrapper
+
+
+if __name__ == "__main__":
+    sys.exit(run_check_in_namespace(__spec__.name, lambda _: subprocess.run(sys.argv[2:]).returncode))

@@ -1,0 +1,38 @@
+"""Makes a CPU take the paths that a GPU takes, so that `--device cpu` runs all of the GPU's tests."""
+
+import warnings
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+
+from dreamserve_dreamzero import model as dreamzero_model
+from dreamserve_dreamzero.nn import positions as dreamzero_positions
+from dreamserve_lingbot import model as lingbot_model
+from dreamserve_lingbot.nn import graphs
+from dreamserve_lingbot.nn import positions as lingbot_positions
+
+
+def rehearse(monkeypatch):
+    for module in (dreamzero_model, dreamzero_positions, lingbot_model, lingbot_positions):
+        monkeypatch.setattr(module, "wants_pairs_apart", lambda device: True)
+    # This graph only runs its pass again. The stricter one in test_graphs.py cannot record compiled code.
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "record", lambda run, sibling: SimpleNamespace(replay=run))
+    if torch.__version__ < "2.13":
+        _lend_row_wise_fp8()
+
+
+@cache
+def _lend_row_wise_fp8():
+    """Which such a torch lacks on a CPU. As an operator, so that compiled code finds it too."""
+
+    def product(x, weight, x_scale, weight_scale, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+        scaled = x.float() @ weight.float() * x_scale * weight_scale
+        return (scaled if bias is None else scaled + bias).to(out_dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl("_scaled_mm", product, "CPU")
+        library.impl("_scaled_mm.out", lambda *given, out, **named: out.copy_(product(*given, **named)), "CPU")
+    return library  # whose kernels last as long as it does
