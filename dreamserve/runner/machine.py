@@ -12,12 +12,11 @@ import torch
 
 from dreamserve.errors import StartupError, one_line
 from dreamserve.runner.gpus import refuse_unusable_gpu
-from dreamserve.runner.known_gpus import KnownGpu, find_gpu
+from dreamserve.runner.known_gpus import KnownGpu
 
 _LEFT_TO_THE_SYSTEM = 16 << 30  # where the GPU shares the host's memory
 CONTEXT_BYTES = 1 << 29  # CUDA's, for each process on a GPU
 NCCL_BYTES = 1 << 29  # an allowance for `plan`; `serve` starts NCCL, and then measures
-_ANY_GPU = "a GPU"
 _FIRST_CAPABILITY = {"fp8": (8, 9), "nvfp4": (10, 0)}
 
 
@@ -28,18 +27,18 @@ class Machine:
     name: str
     memory_bytes: int  # on each device
     pending_bytes: int = 0  # the share of that which CUDA's context and NCCL have yet to take
+    capability: tuple[int, int] | None = None  # CUDA's, where it is known
 
 
 def imagined_gpus(count: int, memory_bytes: int) -> Machine:
     devices = tuple(torch.device("cuda", index) for index in range(count))
-    return Machine(devices, "gpu", _ANY_GPU, memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
+    return Machine(devices, "gpu", "a GPU", memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
 
 
 def named_gpus(count: int, gpu: KnownGpu, memory_bytes: int | None = None) -> Machine:
     """As `inspect_machine` would find them, if they had this much free."""
-    machine = replace(
-        imagined_gpus(count, gpu.memory_bytes if memory_bytes is None else memory_bytes), name=gpu.device_name
-    )
+    machine = imagined_gpus(count, gpu.memory_bytes if memory_bytes is None else memory_bytes)
+    machine = replace(machine, name=gpu.device_name, capability=gpu.capability)
     if not gpu.shared_memory:
         return machine
     if count > 1:
@@ -50,11 +49,8 @@ def named_gpus(count: int, gpu: KnownGpu, memory_bytes: int | None = None) -> Ma
 
 def missing_units(machine: Machine, precision: str) -> str | None:
     """Why this GPU cannot run in this precision, if that is known without trying. A CPU emulates them all."""
-    if precision not in _FIRST_CAPABILITY or machine.kind == "cpu" or machine.name == _ANY_GPU:
-        return None
-    known = find_gpu(machine.name)
-    capability = known.capability if known else torch.cuda.get_device_capability(machine.devices[0])
-    if capability >= (needed := _FIRST_CAPABILITY[precision]):
+    capability, needed = machine.capability, _FIRST_CAPABILITY.get(precision)
+    if capability is None or needed is None or capability >= needed:
         return None
     return (
         f"{precision} needs a GPU of compute capability {needed[0]}.{needed[1]} or more, and {machine.name} has "
@@ -83,11 +79,12 @@ def inspect_machine(names: tuple[str, ...], rank: int | None = None) -> Machine:
             f"cannot use {','.join(names)} ({one_line(error)}); see that no other program has it to itself, and that "
             f"torch {torch.__version__} is built for this GPU"
         ) from error
+    name, capability = properties.name, (properties.major, properties.minor)
     if properties.is_integrated:
         # CUDA's own figure counts the page cache as used, and that is large after a download.
-        return Machine(devices, "shared", properties.name, max(host_memory() - _LEFT_TO_THE_SYSTEM, 0))
+        return Machine(devices, "shared", name, max(host_memory() - _LEFT_TO_THE_SYSTEM, 0), 0, capability)
     nccl_is_to_come = len(devices) > 1 and not torch.distributed.is_initialized()
-    return Machine(devices, "gpu", properties.name, free, NCCL_BYTES if nccl_is_to_come else 0)
+    return Machine(devices, "gpu", name, free, NCCL_BYTES if nccl_is_to_come else 0, capability)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -166,9 +166,8 @@ def test_what_a_gpu_cannot_do_is_refused_before_any_download(capsys, monkeypatch
     with pytest.raises(StartupError, match="has one GPU"):
         printed(capsys, "dgx-spark", device="cuda:0,cuda:1")
 
-    card = Machine((torch.device("cuda", 0),), "gpu", "NVIDIA A100", 78 * GIB)
+    card = Machine((torch.device("cuda", 0),), "gpu", "NVIDIA A100", 78 * GIB, capability=(8, 0))
     monkeypatch.setattr(start, "inspect_machine", lambda *_, rank: card)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     start.check_fit(droid(), make_config(DROID))
     for dtype in ("fp8", "nvfp4"):
         with pytest.raises(StartupError, match=rf"{dtype} needs .*A100 has 8\.0; use --dtype bfloat16$"):

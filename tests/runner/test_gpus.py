@@ -78,6 +78,7 @@ def test_the_cpu_is_taken_where_there_is_no_gpu_or_the_user_says_so(no_cuda, mon
 def cuda(monkeypatch):
     """Two GPUs. `.events` is what was done to them, in order."""
     stand_in = SimpleNamespace(name="H100", is_integrated=False, events=[], free=[79 * GIB, 70 * GIB], fault=None)
+    stand_in.major, stand_in.minor = 9, 0
 
     def run_kernel(*_, device):
         if stand_in.fault:
@@ -120,11 +121,11 @@ def test_each_rank_touches_only_its_own_gpu_and_nccl_is_counted_until_it_has_sta
 
 
 def test_shared_memory_is_sized_from_the_host_and_nothing_is_offloaded(cuda, monkeypatch):
-    cuda.name, cuda.is_integrated = "NVIDIA GB10", True
+    cuda.name, cuda.is_integrated, cuda.major, cuda.minor = "NVIDIA GB10", True, 12, 1
     monkeypatch.setattr(machine, "host_memory", lambda: 115 * GIB)
     spark = inspect_machine(("cuda",))
     monkeypatch.undo()
-    assert spark == Machine((torch.device("cuda", 0),), "shared", "NVIDIA GB10", 99 * GIB)
+    assert spark == Machine((torch.device("cuda", 0),), "shared", "NVIDIA GB10", 99 * GIB, capability=(12, 1))
     policy, config = open_model("random-14b"), make_config("random-14b")
     roomy, crowded = (make_plan(policy, config, replace(spark, memory_bytes=gib * GIB)) for gib in (99, 50))
     assert roomy.pool_blocks == 4 * 14 and roomy.placement.shared_memory
