@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dreamserve_client.background import in_background
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SLACK = 0.1  # of a control step: a command that is less late than this leaves the schedule where it is
@@ -27,6 +31,10 @@ class Clock:
         started = self.now()
         return in_background(lambda: (work(), self.now() - started))
 
+    def wait_until(self, moment: float, work: Future[Any]) -> bool:
+        """Returns whether the work is done by then."""
+        return bool(wait([work], min(max(moment - self.now(), 0), threading.TIMEOUT_MAX)).done)
+
 
 class Pacer:
     """When each command is due. A late one moves the whole schedule, so that missed ticks are never made up."""
@@ -36,6 +44,7 @@ class Pacer:
         self._first: float | None = None
         self._due = clock.now()
         self._observing = deque([0.0], maxlen=8)  # how long the last observations took
+        self._told_of_slowness = False
         self.still_seconds = 0.0
 
     @contextmanager
@@ -45,8 +54,20 @@ class Pacer:
         self._clock.sleep_until(self._due - usual)
         start = self._clock.now()
         yield
-        self._observing.append(self._clock.now() - start)
+        self._observing.append(taken := self._clock.now() - start)
+        if taken > self._period and not self._told_of_slowness:
+            self._told_of_slowness = True
+            log.warning(
+                "observe() took %.0f ms, and a control step has %.0f ms, so the arm will run slower than in training; "
+                "read the cameras in threads of their own, and have observe() return their newest frames",
+                1000 * taken,
+                1000 * self._period,
+            )
         self._clock.sleep_until(self._due)
+
+    @property
+    def overdue_seconds(self) -> float:
+        return 0.0 if self._first is None else self._clock.now() - self._due
 
     def tick(self) -> None:
         """A command goes out now."""

@@ -29,7 +29,8 @@ class _Session:
 class Environment:
     """It has a socket of its own, since the server answers one socket's requests in order."""
 
-    def __init__(self, new_channel: Callable[[], Channel]) -> None:
+    def __init__(self, new_channel: Callable[[], Channel], env_id: str | None) -> None:
+        self._env_id = env_id
         self._new_channel, self.channel = new_channel, new_channel()
         self._own_id = str(uuid.uuid4())
         self._sessions: dict[str, _Session] = {}
@@ -81,7 +82,7 @@ class Environment:
 
     def _send_resets(self, send: Callable[[bytes], object]) -> None:
         while ids := self._unended[:_IDS_PER_RESET]:
-            send(pack({"endpoint": "reset", "session_ids": ids}))
+            send(pack({"endpoint": "reset", "session_ids": ids, "env_id": self._env_id}))
             told = set(ids)
             self._unended = [session_id for session_id in self._unended if session_id not in told]
 
@@ -93,7 +94,7 @@ def find_loss(reply: Mapping[str, Any], last_step: int | None) -> str | None:
     if history == "lost":
         return f"has lost its history: the server says 'lost' at step {step}, and its log says why"
     if last_step is not None and step not in (None, last_step + 1):
-        hint = "; a server keeps sessions across a restart only with --state-dir" if history == "new" else ""
+        hint = "; a server with --state-dir none forgets it in a restart" if history == "new" else ""
         return f"has lost its history: the server says {history!r} at step {step}, not step {last_step + 1}{hint}"
     return None
 

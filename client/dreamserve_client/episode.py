@@ -13,26 +13,30 @@ While the arm holds, control steps stop counting, so frames and rows stay aligne
 from __future__ import annotations
 
 import logging
+import math
 import uuid
 import warnings
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dreamserve_client.cameras import CameraWatch
 from dreamserve_client.chunks import Chunks
 from dreamserve_client.clock import Clock, Pacer
 from dreamserve_client.environment import find_loss
-from dreamserve_client.errors import HistoryLost, UnsafeAction
+from dreamserve_client.errors import HistoryLost, ServerUnavailable, UnsafeAction
 from dreamserve_client.limits import Limits
 from dreamserve_client.robot import Robot
 
 log = logging.getLogger(__name__)
+
+_WAIT_SECONDS, _WAIT_STEPS = 10.0, 3  # max_wait is by default the longer of these, the latter in the server's own steps
 
 
 class Arm(Protocol):
@@ -73,18 +77,22 @@ def run_episode(
     high: ArrayLike | None = None,
     max_change: ArrayLike | None = None,
     max_jump: ArrayLike | None = None,
+    max_wait: float | None = None,
 ) -> EpisodeReport:
     """Give the arm `steps` rows at the robot's rate, and then reset the policy.
 
     Each limit is a number, or one for each action column. Rows are clipped to `low` and `high`, and to `max_change`
-    from the row before. A chunk whose first row is more than `max_jump` from the arm's pose raises `UnsafeAction`.
-    The last two default to a tenth of the column's range in training, and to no limit for a gripper.
+    from the row before. A command that is more than `max_jump` from the arm's pose raises `UnsafeAction`, and so does
+    a camera that freezes. The last two limits default to a tenth of the column's range in training, and to none for a
+    gripper. A chunk that takes more than `max_wait` seconds raises `ServerUnavailable`.
     Any exception, Ctrl-C included, ends the episode with no further command.
     """
     if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
         raise ValueError(f"steps is {steps!r}; expected a whole number of control steps")
     if not isinstance(prompt, str):
         raise TypeError(f"prompt is of type {type(prompt).__name__}; expected text")
+    if not (max_wait is None or (isinstance(max_wait, Real) and max_wait > 0)):
+        raise ValueError(f"max_wait is {max_wait!r}; expected seconds above 0, or math.inf")
     robot = Robot(policy.robot)
     if overlap and not (robot.may_overlap and robot.horizon > 1):
         raise ValueError(f"the server does not say that {robot.name} may overlap its chunks; expected overlap=False")
@@ -92,7 +100,8 @@ def run_episode(
         message = f"the server does not say how the frames of {robot.name} are spaced, so each request has only one"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    loop = _Loop(policy, arm, robot, Limits(robot, low, high, max_change, max_jump), prompt, int(steps), overlap)
+    limits = Limits(robot, low, high, max_change, max_jump)
+    loop = _Loop(policy, arm, robot, limits, prompt, int(steps), overlap, max_wait)
     try:
         return loop.run()
     except BaseException as error:
@@ -105,12 +114,21 @@ def run_episode(
 class _Request(NamedTuple):
     start: int  # the control step of its observation
     session_id: str
+    sent_at: float
     answer: Future[tuple[Mapping[str, Any], float]]
 
 
 class _Loop:
     def __init__(
-        self, policy: Policy, arm: Arm, robot: Robot, limits: Limits, prompt: str, steps: int, overlap: bool
+        self,
+        policy: Policy,
+        arm: Arm,
+        robot: Robot,
+        limits: Limits,
+        prompt: str,
+        steps: int,
+        overlap: bool,
+        max_wait: float | None,
     ) -> None:
         self._policy, self._arm, self._robot, self._limits = policy, arm, robot, limits
         self._prompt, self._steps, self._overlap = prompt, steps, overlap
@@ -124,6 +142,7 @@ class _Loop:
         self._round_trips: list[float] = []
         self._late_chunks = self._clipped_rows = 0
         self._warned = False
+        self._cameras, self._given_wait, self._step_seconds = CameraWatch(robot), max_wait, 0.0
         self.step = 0
 
     def run(self) -> EpisodeReport:
@@ -132,9 +151,16 @@ class _Loop:
             with self._pacer.observing():
                 self._history.append(self._observe())
             asked = self._get_a_row()
-            row = self._chunks.row(self.step)
-            command = self._limits.clip(row, self._robot.pose(self._history[-1]) if command is None else command)
+            row, pose = self._chunks.row(self.step), self._robot.pose(self._history[-1])
+            previous = pose if command is None else command
+            command = self._limits.clip(row, previous)
             self._clipped_rows += not np.array_equal(command, row)
+            self._limits.check_jump(command, pose, "the next command has")
+            self._cameras.check(self._history[-1], np.where(np.isnan(pose), command, pose))
+            if (overdue := self._pacer.overdue_seconds) > self._max_wait:  # as when this process was suspended
+                raise UnsafeAction(
+                    f"the arm has stood for {overdue:.3g} s, longer than max_wait, {self._max_wait:.3g} s"
+                )
             self._pacer.tick()
             self._arm.act(command.copy())
             # After the command, which must not wait for pictures to be packed.
@@ -144,6 +170,10 @@ class _Loop:
         seconds, still_seconds = self._pacer.finish(), self._pacer.still_seconds
         round_trips = tuple(self._round_trips)
         return EpisodeReport(self.step, seconds, still_seconds, round_trips, self._late_chunks, self._clipped_rows)
+
+    @property
+    def _max_wait(self) -> float:
+        return self._given_wait or max(_WAIT_SECONDS, _WAIT_STEPS * self._step_seconds)
 
     def _observe(self) -> dict[str, Any]:
         return self._robot.copy_observation(self._arm.observe())
@@ -163,7 +193,8 @@ class _Loop:
             if holds:
                 self._late_chunks += not asks
                 self._history[-1] = self._observe()  # the wait may have been long, and the arm may have been moved
-            self._limits.check_first_row(rows[self.step - request.start], self._robot.pose(self._history[-1]))
+            pose = self._robot.pose(self._history[-1])
+            self._limits.check_jump(rows[self.step - request.start], pose, "a chunk starts with")
             self._chunks.add(request.start, rows, self.step)
         return asks
 
@@ -185,11 +216,18 @@ class _Loop:
             clips = {camera: np.stack(clip) if len(clip) > 1 else clip[0] for camera, clip in frames.items()}
             return self._policy.infer({**now, **clips, "prompt": self._prompt, "session_id": session_id})
 
-        self._request = _Request(self.step, session_id, self._clock.start(infer))
+        self._request = _Request(self.step, session_id, self._clock.now(), self._clock.start(infer))
 
     def _receive(self, request: _Request) -> np.ndarray:
         """(horizon, columns), as soon as they are there."""
+        # Only the first reply tells how long the server's steps are, so by default it is awaited, and then judged.
+        patience = self._max_wait if self._given_wait or self._round_trips else math.inf
+        if not self._clock.wait_until(request.sent_at + patience, request.answer):
+            raise self._too_late()
         reply, seconds = request.answer.result()
+        self._step_seconds = max(self._step_seconds, reply.get("server_timing", {}).get("infer_ms", 0) / 1000)
+        if seconds > self._max_wait:
+            raise self._too_late()
         if loss := find_loss(reply, last_step=request.start // self._robot.horizon):
             raise HistoryLost(f"session {request.session_id!r} {loss}")
         rows, shape = np.array(reply["actions"], np.float64), (self._robot.horizon, len(self._robot.columns))
@@ -210,3 +248,9 @@ class _Loop:
                 stacklevel=5,
             )
         return rows
+
+    def _too_late(self) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"no chunk came within max_wait, {self._max_wait:.3g} s. Somebody may have come near the arm since, so it "
+            "stays where it is; start a new episode once that is safe"
+        )

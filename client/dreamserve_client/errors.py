@@ -35,7 +35,7 @@ class ServerUnavailable(PolicyError):
 
 
 class UnsafeAction(PolicyError):
-    """`run_episode` would not give the arm a row."""
+    """`run_episode` would not give the arm a row: it is too far or too late, or a camera has frozen."""
 
 
 class Disconnected(ServerUnavailable):

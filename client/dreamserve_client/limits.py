@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 
 import numpy as np
@@ -14,7 +13,7 @@ from dreamserve_client.robot import Robot
 # By default, "far" is a tenth of the range that a column's state had in training, and at least 0.1 for one that hardly
 # moved. Nothing is far for a gripper: it is told to shut in one step, and stays apart from its target while it grasps.
 _FAR_FRACTION, _FAR_AT_LEAST = 0.1, 0.1
-_GRIPPER = re.compile(r".*gripper.*|.*effector[^\[]*", re.I)  # an effector of several columns is a pose
+_ROUNDING = 1 + 1e-4  # a pose in float32 may be a whole max_change behind, which by default is max_jump too
 
 
 class Limits:
@@ -30,7 +29,7 @@ class Limits:
     ) -> None:
         self._columns, ranges = robot.columns, robot.training_ranges()
         far = np.maximum(_FAR_FRACTION * ranges, _FAR_AT_LEAST)
-        far[np.isnan(far) | [bool(_GRIPPER.fullmatch(column)) for column in robot.columns]] = np.inf
+        far[np.isnan(far) | robot.grippers] = np.inf
         self._low = self._per_column("low", -np.inf if low is None else low)
         self._high = self._per_column("high", np.inf if high is None else high)
         self._max_change = self._per_column("max_change", far if max_change is None else max_change)
@@ -59,14 +58,15 @@ class Limits:
             pass
         raise ValueError(f"{name} is {given!r}; expected a number, or one for each of {self._columns}")
 
-    def check_first_row(self, row: np.ndarray, pose: np.ndarray) -> None:
-        far = np.abs(row - pose) > self._max_jump
+    def check_jump(self, row: np.ndarray, pose: np.ndarray, where: str) -> None:
+        """`where` begins a sentence about the row."""
+        far = np.abs(row - pose) > _ROUNDING * self._max_jump
         if far.any():
             at = int(far.argmax())
             raise UnsafeAction(
-                f"a chunk starts with {self._columns[at]} at {row[at]:.4g}, and the arm is at {pose[at]:.4g}; expected "
-                f"them within max_jump, {self._max_jump[at]:.4g}. Check the units, the checkpoint, and that the arm "
-                "follows its commands"
+                f"{where} {self._columns[at]} at {row[at]:.4g}, and the arm is at {pose[at]:.4g}; expected them within "
+                f"max_jump, {self._max_jump[at]:.4g}. Check the units and the checkpoint, and that the arm follows its "
+                "commands and has not been pushed"
             )
 
     def clip(self, row: np.ndarray, previous: np.ndarray) -> np.ndarray:

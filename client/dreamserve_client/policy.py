@@ -152,12 +152,13 @@ class RemotePolicy:
         if self._closed:
             raise PolicyError("the policy is closed")
         if name not in self._environments:
-            self._environments[name] = Environment(self._new_channel)
+            self._environments[name] = Environment(self._new_channel, name)
         return self._environments[name]
 
     def _prepare(self, environment: Environment, obs: Observation) -> Callable[[], Reply]:
         request = {**self._keys, **obs}
-        request.pop("env_id", None)
+        if request.get("session_id") is None:  # each environment then has an id of its own
+            request.pop("env_id", None)
         endpoint = request.pop("endpoint", None)  # without it the reply is a map, whatever the server prefers
         if endpoint not in (None, "infer"):
             raise ValueError(f"'endpoint' is {endpoint!r}; expected 'infer' or none. To end an episode, call reset()")

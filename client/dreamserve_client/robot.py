@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_GRIPPER = re.compile(r".*gripper.*|.*effector[^\[]*", re.I)  # an effector of several columns is a pose
+
 
 class Robot:
     def __init__(self, description: Mapping[str, Any]) -> None:
@@ -17,6 +19,7 @@ class Robot:
         self.name: str = description["name"]
         self.cameras = [key for key, spec in self._inputs.items() if spec["kind"] == "camera"]
         self.columns: list[str] = list(actions["columns"])
+        self.grippers = np.array([bool(_GRIPPER.fullmatch(column)) for column in self.columns])
         self.horizon: int = actions["shape"][0]
         self.fps: float = actions["fps"]
         self.frames_used: int = description.get("frames_used", 1)
@@ -26,11 +29,11 @@ class Robot:
             raise ValueError(f"frame_offsets are {self.frame_offsets}; expected none above 0, and the oldest first")
 
         # By column, the state's key and index that report the same quantity: the state of the same name and width.
-        self._reported_by: dict[int, tuple[str, int]] = {}
+        self.reported_by: dict[int, tuple[str, int]] = {}
         fields = [re.sub(r"\[\d+\]$", "", column) for column in self.columns]
         for name, width in Counter(fields).items():
             if key := self._state_named(name, width):
-                self._reported_by.update({fields.index(name) + index: (key, index) for index in range(width)})
+                self.reported_by.update({fields.index(name) + index: (key, index) for index in range(width)})
 
     def _state_named(self, name: str, width: int) -> str | None:
         for key, spec in self._inputs.items():
@@ -42,14 +45,14 @@ class Robot:
     def training_ranges(self) -> np.ndarray:
         """(columns,): how wide a range each column's state had in training. NaN where no state reports it."""
         widths = np.full(len(self.columns), np.nan)
-        for column, (key, index) in self._reported_by.items():
+        for column, (key, index) in self.reported_by.items():
             widths[column] = self._inputs[key]["max"][index] - self._inputs[key]["min"][index]
         return widths
 
     def pose(self, observation: Mapping[str, Any]) -> np.ndarray:
         """(columns,): where the arm is, as a row of actions. NaN where no state reports it."""
         pose = np.full(len(self.columns), np.nan)
-        for column, (key, index) in self._reported_by.items():
+        for column, (key, index) in self.reported_by.items():
             pose[column] = observation[key][index]
         return pose
 
