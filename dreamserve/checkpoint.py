@@ -37,6 +37,12 @@ class Checkpoint:
         """The hub's commit that all the files come from; None for a folder."""
         return None if self.folder else self._repository.commit
 
+    @property
+    def titles(self) -> set[str]:
+        """The end of its name in lower case, which survives a download, a copy or a link, and the hub's cache."""
+        paths = (self.folder.absolute(), self.folder.resolve()) if self.folder else (self.name,)
+        return {re.split("/|--", re.sub(r"(/snapshots/\w+)?(/transformer)?$", "", str(p)))[-1].lower() for p in paths}
+
     @cached_property
     def _repository(self) -> Repository:
         return open_repository(self.name, self._revision)

@@ -35,6 +35,8 @@ class ActionField:
     name: str
     width: int
     state_key: str | None = None  # the state that reports the same quantity
+    low: tuple[float, ...] = ()  # the usual range in training, per column, if that is known
+    high: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class Robot:
     @property
     def action_columns(self) -> list[str]:
         return [f"{f.name}[{i}]" if f.width > 1 else f.name for f in self.actions for i in range(f.width)]
+
+    @property
+    def action_ranges(self) -> np.ndarray:
+        """(2, columns): each column's low and high, or NaN."""
+        return np.hstack([[f.low or [np.nan] * f.width, f.high or [np.nan] * f.width] for f in self.actions])
 
     def describe(self) -> dict[str, Any]:
         """Everything that a client needs in order to build a request and read its reply."""
@@ -142,8 +149,8 @@ def sample_observation(robot: Robot, seed: int = 0) -> Observation:
 
 
 def sample_commit(robot: Robot, chunk: int) -> Observation:
-    """Noise from the cameras and actions of zero, as the commit of this chunk."""
+    """Noise from the cameras and actions in the middle of their ranges, as the commit of this chunk."""
     assert robot.commits
     random, count = np.random.default_rng(chunk), robot.commits.pictures(chunk)
     frames = tuple(random.integers(0, 256, (count, c.height, c.width, 3), np.uint8) for c in robot.cameras)
-    return Observation(frames, {}, "", np.zeros((robot.horizon, len(robot.action_columns))))
+    return Observation(frames, {}, "", np.tile(np.nan_to_num(robot.action_ranges.mean(0)), (robot.horizon, 1)))

@@ -4,12 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from dreamserve.errors import StartupError
 from dreamserve.evaluation.dataset import MODALITY, Dataset, Source
+from dreamserve_client.robot import Robot
 
 LEFT_OUT = "none"
 _LEROBOT_PREFIXES = {"video": "observation.images", "state": "observation.state"}
@@ -37,6 +38,7 @@ class _Need:
     names: Sequence[str]  # its key, and then its aliases
     width: int = 0
     required: bool = True
+    known_as: Sequence[str] = ()  # what to look for in the dataset, if not those names
 
 
 class _Mismatch(Exception):
@@ -49,7 +51,7 @@ def match_robot(dataset: Dataset, robot: Mapping[str, Any], mapped: Mapping[str,
         raise StartupError(f"{dataset.name} has {dataset.fps:g} frames a second, and the model was trained on {fps:g}")
     found: dict[str, dict[str, Any]] = {"camera": {}, "state": {}, "action": {}, "text": {}}
     problems = []
-    for need in _needs(robot):
+    for need in _in_one_numbering(dataset, _needs(robot)):
         given = {mapped[name] for name in need.names if name in mapped}
         try:
             if len(given) > 1:
@@ -57,6 +59,8 @@ def match_robot(dataset: Dataset, robot: Mapping[str, Any], mapped: Mapping[str,
             found[need.kind][need.names[0]] = _find(dataset, need, next(iter(given), None))
         except _Mismatch as problem:
             problems.append(f"  {need.names[0]} {problem}")
+    problems += _shared_cameras(found["camera"], robot, mapped)
+    problems = problems or _reordered_actions(dataset, Robot(robot), found["state"], found["action"])
     if problems:
         raise StartupError(
             "\n".join(
@@ -89,6 +93,51 @@ def _needs(robot: Mapping[str, Any]) -> list[_Need]:
     return inputs + [_Need("action", (f"action.{name}",), width) for name, width in widths.items()]
 
 
+def _in_one_numbering(dataset: Dataset, needs: list[_Need]) -> list[_Need]:
+    """A robot's keys may count cameras from 0, and their aliases from 1. The first camera tells which."""
+
+    def by_key(need: _Need) -> _Need:
+        return replace(need, known_as=(need.names[0], f"video.{need.names[0].rpartition('/')[2]}"))
+
+    first = by_key(next(need for need in needs if need.kind == "camera"))
+    from_0 = any(name in dataset.modalities or name in dataset.features for name in _spellings(first))
+    return [by_key(need) if from_0 and need.kind == "camera" else need for need in needs]
+
+
+def _shared_cameras(
+    cameras: Mapping[str, str | None], robot: Mapping[str, Any], mapped: Mapping[str, str]
+) -> list[str]:
+    """One that was found by its name must not be another's too."""
+    return [
+        f"  {key} would get {feature!r}, which is another camera's too"
+        for key, feature in cameras.items()
+        if feature and list(cameras.values()).count(feature) > 1
+        if not mapped.keys() & {key, *robot["inputs"][key]["aliases"]}
+    ]
+
+
+def _reordered_actions(
+    dataset: Dataset, robot: Robot, state: Mapping[str, Source], actions: Mapping[str, Source]
+) -> list[str]:
+    """Where the dataset names an action and its state differently. Nothing says which has the model's order."""
+
+    def name_of(source: Source, index: int) -> str | None:
+        names = dataset.features[source.feature].names
+        return names[source.columns[index]] if names and source.columns else None
+
+    places = [(key, source, index) for key, source in actions.items() for index in range(len(source.columns or ()))]
+    problems = []
+    for column, (state_key, state_index) in robot.reported_by.items():
+        key, source, index = places[column]
+        own, other = name_of(source, index), name_of(state[state_key], state_index)
+        if other in (names := dataset.features[source.feature].names) and own != other:
+            problems.append(
+                f"  {key}[{index}] is {own!r}, but {state_key}[{state_index}] is {other!r}, "
+                f"whose action is {source.feature}[{names.index(other)}]"
+            )
+    return problems
+
+
 def _find(dataset: Dataset, need: _Need, given: str | None) -> Source | str | None:
     if need.kind == "text":
         return _parse(dataset, given).feature if given in dataset.modalities else given or _prompt(dataset, need)
@@ -113,14 +162,17 @@ def _find(dataset: Dataset, need: _Need, given: str | None) -> Source | str | No
     return Source(source.feature, columns)
 
 
+def _spellings(need: _Need) -> list[str]:
+    names = list(need.known_as or need.names)
+    split = (name.partition(".") for name in names)
+    return names + [f"{_LEROBOT_PREFIXES[kind]}.{rest}" for kind, _, rest in split if kind in _LEROBOT_PREFIXES]
+
+
 def _by_name(dataset: Dataset, need: _Need) -> Source:
-    for name in need.names:
+    candidates = _spellings(need)
+    for name in candidates:
         if name in dataset.modalities:
             return dataset.modalities[name]
-    candidates = list(need.names)
-    for kind, _, rest in (name.partition(".") for name in need.names):
-        if kind in _LEROBOT_PREFIXES:
-            candidates.append(f"{_LEROBOT_PREFIXES[kind]}.{rest}")
     for name in candidates:
         if name in dataset.features:
             return Source(name)

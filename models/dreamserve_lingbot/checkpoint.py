@@ -14,6 +14,8 @@ from dreamserve_wan.section import Section, as_section
 from dreamserve_wan.sizes import TextSizes, VaeSizes
 from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors, sharded_tensors
 
+# No file of a checkpoint names its robot, so the released ones are known by their titles.
+_RELEASED = {"lingbot-va-posttrain-robotwin": "robotwin", "lingbot-va-posttrain-libero-long": "libero"}
 _WEIGHTS = "diffusion_pytorch_model"
 _UNUSED = re.compile(
     r"transformer/(patch_embedding|condition_embedder_action\.text_embedder)\.|vae/(decoder|post_quant_conv)\."
@@ -27,6 +29,7 @@ class ModelSpec:
     tensors: Tensors  # by folder/name
     tokenize: Tokenize
     assumptions: tuple[str, ...] = ()
+    released_for: str | None = None  # the robot, if these are released weights
 
 
 def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
@@ -55,7 +58,9 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
         tokenize = word_hasher(sizes.text.vocab)
     else:
         tokenize = load_tokenizer(find_tokenizer(options.tokenizer, [base]), sizes.text.vocab)
-    return ModelSpec(sizes.cut(options.layers) if options.layers else sizes, tensors, tokenize, assumptions)
+    sizes = sizes.cut(options.layers) if options.layers else sizes
+    released_for = next((robot for title, robot in _RELEASED.items() if title in checkpoint.titles), None)
+    return ModelSpec(sizes, tensors, tokenize, assumptions, released_for)
 
 
 def _has(checkpoint: Checkpoint, file: str) -> bool:

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from dreamserve.checkpoint import Checkpoint
+from dreamserve.errors import StartupError
 from dreamserve.policy import (
     Adapter,
     Arrays,
@@ -67,8 +68,14 @@ class LingBotPolicy(Policy):
 
     def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
         self.spec, self._options, self.assumptions = spec, options, spec.assumptions
-        name, settings = read_settings(options.embodiment)
-        self.embodiment = read_embodiment(name, settings, spec.sizes.transformer.action_dim)
+        released, action_dim = spec.released_for, spec.sizes.transformer.action_dim
+        name, settings = read_settings(options.embodiment or released)
+        self.embodiment = read_embodiment(name, settings, action_dim)
+        if released and not self.embodiment.moves_like(read_embodiment(*read_settings(released), action_dim)):
+            raise StartupError(
+                f"these released weights are for the robot {released}, and --embodiment {options.embodiment} is "
+                "another; leave the flag out, or if these weights are your own, give their folder another name"
+            )
         self.robots, self.recipe = {None: self.embodiment.robot}, read_recipe(settings)
         state_shapes = Streams(outline(spec.sizes).vae, self.embodiment).shapes
         self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)

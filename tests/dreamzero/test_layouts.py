@@ -111,22 +111,23 @@ def test_a_count_that_no_layout_makes(robot):
 
 
 @pytest.mark.parametrize("tag", ["kestrel", "yam"])  # two cameras are not the YAM that NVIDIA trained
-def test_a_guess_is_warned_of_until_the_flag_is_given(robot, caplog, tag):
+def test_a_layout_is_never_guessed(robot, caplog, tag):
     folder = resized(robot, tag=tag)
     assert corners(open_model(folder, prompt_template=TEMPLATE, layout="grid")) == GRID
     assert corners(open_model(folder, prompt_template=TEMPLATE, layout="row")) == ROW
     assert not warnings(caplog)
-    assert corners(open_model(folder, prompt_template=TEMPLATE)) == GRID
-    (warning,) = warnings(caplog)
-    assert "guess" in warning and "--layout row" in warning
+    with pytest.raises(StartupError, match=r"--layout grid .* --layout row"):
+        open_model(folder, prompt_template=TEMPLATE)
 
 
 def test_four_views_in_a_row_count_as_many_tokens_as_a_grid(robot, caplog):
     folder = robot(views=4, tokens=24)
     assert corners(open_model(folder, prompt_template=TEMPLATE, layout="row")) == [(48 * i, 0) for i in range(4)]
     assert not warnings(caplog)
-    assert len(open_model(folder, prompt_template=TEMPLATE).robots[None].cameras) == 3
-    assert "guess" in caplog.text and "video.3" in caplog.text
+    assert len(open_model(folder, prompt_template=TEMPLATE, layout="grid").robots[None].cameras) == 3
+    assert "video.3" in caplog.text
+    with pytest.raises(StartupError, match="--layout grid"):
+        open_model(folder, prompt_template=TEMPLATE)
 
 
 def test_known_robots_and_single_views_get_no_warning(robot, caplog):
@@ -139,13 +140,13 @@ def test_known_robots_and_single_views_get_no_warning(robot, caplog):
 
 
 @pytest.mark.parametrize("tag", ["libero_sim", "yam"])
-def test_a_sentence_that_a_fork_may_have_changed_is_warned_of(robot, caplog, tag):
+def test_a_sentence_that_a_fork_may_have_changed_is_never_guessed(robot, caplog, tag):
     folder = robot(tag=tag)
     open_model(folder, prompt_template=TEMPLATE)
     assert not warnings(caplog)
-    open_model(folder)
-    (warning,) = warnings(caplog)
-    assert "--prompt-template" in warning and PROMPT_TEMPLATES[tag] in warning
+    with pytest.raises(StartupError, match="--prompt-template") as stopped:
+        open_model(folder)
+    assert PROMPT_TEMPLATES[tag] in str(stopped.value)
 
 
 def test_the_layout_is_in_the_identity_the_log_and_the_page(robot, caplog):

@@ -102,14 +102,14 @@ def test_an_rlinf_save_needs_only_the_manuals_conf(wan22, caplog, tag, horizon):
     assert run_alone(runner, [request])[0].shape == (horizon, 7)
 
 
-def test_a_conf_that_rlinf_copied_from_its_base_is_not_trusted(wan22, caplog):
+def test_a_conf_that_rlinf_copied_from_its_base_is_not_trusted(wan22):
     save_as_rlinf(wan22, "libero_sim", 16)
     shutil.copy(DROID / CONF, wan22 / CONF)
     with pytest.raises(StartupError, match=f"transforms.libero_sim is missing.*{HEADING}"):
         open_model(wan22)
     (wan22 / CONF).write_text("model: {_target_: VLA}\n" + conf_in_the_manual("libero_sim"))
-    open_model(wan22)
-    assert "was copied from the model that RLinf started with" in caplog.text
+    with pytest.raises(StartupError, match=f"was copied from the model that RLinf started with.*{HEADING}"):
+        open_model(wan22)
 
 
 @pytest.mark.parametrize(("in_conf", "trained"), [(True, True), (False, False), (True, False), (False, True)])

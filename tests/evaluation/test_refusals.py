@@ -14,7 +14,7 @@ from dreamserve.errors import StartupError
 from dreamserve.evaluation import servers
 from dreamserve.evaluation.evaluate import Evaluation
 from tests.support.datasets import CAMERAS, DROID_COLUMNS, droid_episode, evaluate, steps_run, write_droid, write_video
-from tests.support.episodes import JOINTS, RIGHT, WRIST
+from tests.support.episodes import JOINTS, LEFT, RIGHT, WRIST
 
 STATE = "observation.state"
 VIDEO, TABLE = f"videos/chunk-000/{CAMERAS[2]}/episode_000001.mp4", "data/chunk-000/episode_000001.parquet"
@@ -98,6 +98,22 @@ def test_a_flag_that_cannot_be_parsed(flag, capsys):
 )
 def test_a_fault_in_the_data(refusal, tmp_path, change, options, said):
     assert said in refusal(two_episodes(tmp_path, change, **options))
+
+
+def test_actions_that_are_named_in_another_order_than_the_state(refusal, droid, tmp_path):
+    info = json.loads((file := write_droid(tmp_path, [droid_episode(0, 2)]) / "meta/info.json").read_text())
+    names = [*(f"joint_{number}" for number in range(7)), "gripper"]
+    info["features"][STATE]["names"], info["features"]["action"]["names"] = names, [names[1], names[0], *names[2:]]
+    file.write_text(json.dumps(info))
+    assert "action.joint_position[0] is 'joint_1', but observation/joint_position[0] is 'joint_0'" in refusal(tmp_path)
+    assert evaluate(tmp_path, droid.url, "--map", "action.joint_position=action[1,0,2:7]")["complete"]
+
+
+def test_cameras_that_are_counted_from_0_go_to_the_views_of_their_names(droid, tmp_path):
+    from_0 = {CAMERAS[0]: CAMERAS[0].replace("_1_", "_0_"), CAMERAS[1]: CAMERAS[0]}
+    dataset = write_droid(tmp_path, [{from_0.get(key, key): value for key, value in droid_episode(0, 2).items()}])
+    inputs = evaluate(dataset, droid.url)["servers"][0]["inputs"]
+    assert [inputs[LEFT], inputs[RIGHT], inputs[WRIST]] == [*from_0.values(), CAMERAS[2]]
 
 
 def test_a_short_video_does_not_borrow_the_next_episodes_frames(refusal, tmp_path):

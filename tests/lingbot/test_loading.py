@@ -8,6 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.lingbot import SMALL, TINY, sliding
@@ -94,6 +95,30 @@ def test_the_robot_is_never_guessed(named):
         open_model(TINY, **named)
 
 
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "lingbot-va-posttrain-{}",
+        "robbyant--LingBot-VA-Posttrain-{}",
+        "models--robbyant--lingbot-va-posttrain-{}/snapshots/0a1b",
+    ],
+)
+@pytest.mark.parametrize(
+    ("title", "own", "other"), [("robotwin",) * 2 + ("libero",), ("libero-long", "libero", "robotwin")]
+)
+def test_released_weights_choose_their_robot_and_refuse_another(tmp_path, folder, title, own, other):
+    released = shutil.copytree(TINY, tmp_path / folder.format(title))
+    (link := tmp_path / "current").symlink_to(released)
+    for path in (released, link):
+        assert open_model(path).robots[None].name == open_model(path, embodiment=own).robots[None].name == own
+        with pytest.raises(StartupError, match=f"are for the robot {own}, and --embodiment {other} is another"):
+            open_model(path, embodiment=other)
+
+
+def test_a_name_on_the_hub_has_the_same_title():
+    assert Checkpoint("robbyant/lingbot-va-posttrain-robotwin").titles == {"lingbot-va-posttrain-robotwin"}
+
+
 def test_upstreams_four_robots():
     policies = {name: open_model(TINY, embodiment=name) for name in ("robotwin", "libero", "franka", "demo")}
     tokens = {
@@ -137,6 +162,7 @@ def test_a_robots_file_as_people_save_it(tmp_path, name, content):
         ("used_action_channel_ids", [1, 1]),
         ("norm_stat", {"q01": [0] * 16, "q99": [1] * 16}),
         ("norm_stat", {"q01": [1] * 30, "q99": [0] * 30}),
+        ("norm_stat", {"q01": [-1] * 16 + [0] * 14, "q99": [1] * 16 + [0] * 14}),
         ("snr_shift", 0),
         ("video_exec_step", 0),
         ("guidance_scale", "5"),

@@ -22,6 +22,8 @@ from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors
 
 log = logging.getLogger(__name__)
 
+_RELEASED = {"dreamzero-droid", "dreamzero-agibot"}
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -74,8 +76,8 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
                 "serve their base, with each as an --adapter"
             )
         named = adapter_settings[name].training.get("pretrained_model_path", str, "")
-        if not _same_model(named, checkpoint.name):
-            _warn_of_base(adapters[name], named, checkpoint)
+        if _title(named) not in checkpoint.titles:
+            _check_other_base(adapters[name], named, checkpoint)
     if options.dry:
         tokenize = word_hasher(sizes.text.vocab)
     else:
@@ -144,8 +146,8 @@ def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | No
     wan = settings.head["diffusion_model_cfg"].get("diffusion_model_pretrained_path", str, "")
     if base_option:
         base = Checkpoint(base_option)
-        if not (_same_model(named, base.name) if named else is_plain_wan(base)):
-            _warn_of_base(checkpoint, named, base)
+        if not (_title(named) in base.titles if named else is_plain_wan(base)):
+            _check_other_base(checkpoint, named, base)
         return base
     remedy = "name that checkpoint with --base" if named else "name a Wan folder, or the base in use, with --base"
     if not (named or wan):
@@ -162,14 +164,17 @@ def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | No
     return base
 
 
-def _warn_of_base(adapter: Checkpoint, named: str, base: Checkpoint) -> None:
-    claim = f"{named} as its base" if named else "no base"
-    log.warning("%s names %s, and is served on %s", adapter.name, claim, base.name)
+def _title(named: str) -> str:
+    return Path(named).name.lower()
 
 
-def _same_model(named: str, served: str) -> bool:
-    """By the last part of the name, since checkpoints move between machines. This decides only a warning."""
-    return Path(named).name == Path(served).resolve().name
+def _check_other_base(adapter: Checkpoint, named: str, base: Checkpoint) -> None:
+    """The user has chosen a base of another name. Folders get renamed, so only two of NVIDIA's are known to differ."""
+    if _title(named) in _RELEASED and base.titles & _RELEASED:
+        raise StartupError(f"{adapter.name} was tuned from {named}, and not from {base.name}; serve it on that base")
+    log.warning(
+        "%s names %s, and is served on %s", adapter.name, f"{named} as its base" if named else "no base", base.name
+    )
 
 
 def _read_adapter(

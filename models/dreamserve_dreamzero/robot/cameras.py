@@ -55,11 +55,9 @@ def _choose_layout(settings: Settings, name: str, given: str | None) -> Layout:
     if len(fitting) == 1:
         return layouts[fitting[0]]
     if not given and layout_is_a_guess(settings, name):
-        log.warning(
-            "%s: the layout is a guess, since no checkpoint file says how training joined the views, and a wrong one "
-            "gives wrong actions. Taking the 2x2 grid of NVIDIA's code; give --layout grid if that is right, or "
-            "--layout row if they were side by side",
-            name,
+        raise StartupError(
+            f"{name}: no checkpoint file says how training joined the cameras' views, and a wrong layout gives wrong "
+            "actions; give --layout grid for the 2x2 grid of NVIDIA's code, or --layout row for views side by side"
         )
     return layouts[given or known_layout(settings, name) or "grid"]
 

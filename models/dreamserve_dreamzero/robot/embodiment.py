@@ -1,6 +1,5 @@
 """A robot as the training configuration describes it."""
 
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +15,6 @@ from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
 from dreamserve_dreamzero.robot.transforms import Transforms
 from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import TEXT_ROWS
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -137,11 +134,9 @@ def _check_against_rlinf(settings: Settings, name: str, actions: list[str], offs
             f"trained {trained or 'none'} as offsets; correct conf.yaml",
         )
     if name in RLINF_TAGS and "model" in training:  # a section that only NVIDIA's trainer writes
-        log.warning(
-            "%s was copied from the model that RLinf started with, so its transforms for %s are a guess; %s",
-            training.file,
-            name,
-            WRITE_A_CONF,
+        raise StartupError(
+            f"{training.file} was copied from the model that RLinf started with, so it does not say how {name} was "
+            f"trained; {WRITE_A_CONF}"
         )
 
 
@@ -181,12 +176,9 @@ def _choose_template(settings: Settings, name: str, given: str | None, layout: L
     if "{task}" not in template:
         raise StartupError("prompt_template has no {task}, so the robot's prompt would be ignored")
     if not given and (doubt := _doubt_about_template(settings, name, layout)):
-        log.warning(
-            "%s: the sentence around each instruction is a guess, since %s. Give --prompt-template the one that "
-            "training used, with {task} in the instruction's place. Until then it is: %s",
-            name,
-            doubt,
-            template,
+        raise StartupError(
+            f"{name}: the sentence that training put around each instruction is not known, since {doubt}. Give it as "
+            f"--prompt-template, with {{task}} in the instruction's place. The usual one for this tag is: {template}"
         )
     return template
 

@@ -1,7 +1,7 @@
 """A robot's cameras, chunks and actions, as training treated them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,7 +35,9 @@ class Embodiment:
             cameras=tuple(Camera(tile.camera, tile.height, tile.width, any_size=True) for tile in self.tiles),
             state=(),
             # Only by number: a fine-tune may put anything in any channel, as libero does with its gripper.
-            actions=tuple(ActionField(f"channel_{channel}", 1) for channel in self.channels),
+            actions=tuple(
+                ActionField(f"channel_{c}", 1, low=(self.low[c],), high=(self.high[c],)) for c in self.channels
+            ),
             horizon=self.action_tokens,
             fps=0,
             dialect="lingbot",
@@ -62,12 +64,19 @@ class Embodiment:
     def chunk_tokens(self) -> int:
         return self.video_tokens + self.action_tokens
 
+    def moves_like(self, other: "Embodiment") -> bool:
+        """Whether the same weights fit both. The cameras' names, the cache's length and the sampling may differ."""
+        shapes = [
+            ([replace(tile, camera="") for tile in one.tiles], one.frames, one.actions_per_frame, one.channels)
+            for one in (self, other)
+        ]
+        return shapes[0] == shapes[1] and np.allclose(self._ranges, other._ranges, atol=1e-3)
+
     def normalize(self, executed: np.ndarray) -> np.ndarray:
         """(horizon, columns) -> (horizon, the model's channels) float32: not clamped, and 0 in the unused channels."""
         low, span = self._ranges
         normalized = np.zeros((len(executed), len(self.low)), np.float32)
-        with np.errstate(over="ignore"):  # the step then fails, on actions that are not finite
-            normalized[:, self.channels] = (executed - low) / span * 2 - 1
+        normalized[:, self.channels] = (executed - low) / span * 2 - 1
         return normalized
 
     def denormalize(self, normalized: np.ndarray) -> np.ndarray:
@@ -91,6 +100,12 @@ def read_embodiment(name: str, settings: Section, action_dim: int) -> Embodiment
     low, high = (_numbers(settings["norm_stat"], key, action_dim) for key in ("q01", "q99"))
     if reversed_channels := [channel for channel in channels if low[channel] > high[channel]]:
         settings.fail("norm_stat", f"has q01 above q99 in channel {reversed_channels[0]}")
+    if blank := [channel for channel in channels if low[channel] == high[channel] == 0]:
+        settings.fail(
+            "norm_stat",
+            f"has q01 and q99 of 0 in channel {blank[0]}, which used_action_channel_ids lists; expected each quantile "
+            "at the place of its channel, with zeros only in the unused ones",
+        )
     if (window := settings.count("attn_window")) < 2:
         settings.fail("attn_window", "is 1; expected 2 or more")
     for key in ("snr_shift", "action_snr_shift"):
