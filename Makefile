@@ -33,7 +33,7 @@ $(VENV)/installed: pyproject.toml $(VENV)/torch
 # The server takes a free port, and its log says which.
 demo: install
 	@set -e; log=$$(mktemp); \
-	$(BIN)/dreamserve serve --config configs/demo.yaml --port 0 2>$$log & server=$$!; \
+	$(BIN)/dreamserve serve --config configs/demo.yaml --port 0 --state-dir none 2>$$log & server=$$!; \
 	trap 'kill $$server; wait $$server; rm $$log' EXIT; \
 	until grep -q 'ready:' $$log; do kill -0 $$server || { cat $$log; exit 1; }; sleep 0.2; done; \
 	cat $$log; \

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from dreamserve.environment import user_folder
 from dreamserve.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -14,8 +15,7 @@ log = logging.getLogger(__name__)
 
 def choices_file() -> Path:
     """Not among the caches, which people empty."""
-    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Path(data, "dreamserve", "choices.json")
+    return user_folder("XDG_DATA_HOME", ".local/share") / "choices.json"
 
 
 def choose_once(question: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:

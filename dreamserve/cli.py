@@ -3,13 +3,14 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import entry_points, version
 from typing import NoReturn
 
-from dreamserve.commands.exit import exit_now
+from dreamserve.commands.exit import exit_now, on_stop
 from dreamserve.environment import keep_compiled_code
 from dreamserve.errors import StartupError
 
@@ -25,14 +26,20 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         logging.getLogger(package).setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures reach the user as our one line
     keep_compiled_code()
+    on_stop(_interrupt)
     try:
         status = arguments.run(arguments)
     except StartupError as error:
         print(f"dreamserve: {error}", file=sys.stderr)
         status = 1
-    except KeyboardInterrupt:
-        status = 130
+    except KeyboardInterrupt as interrupt:
+        status = 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     exit_now(status)
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    """So that a command finishes its files after any signal to stop, as it does after Ctrl-C."""
+    raise KeyboardInterrupt(number)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -97,8 +97,9 @@ class Config:
     reply: str = _setting(
         parsers.one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map"
     )
-    history: bool = _setting(
-        parsers.switch, "on (default), or off: every request starts over, so nothing can mix", True
+    history: bool | None = _setting(
+        parsers.switch_or_auto,
+        "auto (default): single frames with no id start over; on: they keep their history; off: all start over",
     )
     state_check: str = _setting(
         parsers.one_of("refuse", "warn"),
@@ -113,8 +114,13 @@ class Config:
     tls_cert: Path | None = _setting(parsers.path, "a PEM certificate chain, to serve wss:// and https://")
     tls_key: Path | None = _setting(parsers.path, "the certificate's private key")
 
-    state_dir: Path | None = _setting(parsers.path, "a folder in which named sessions survive a restart")
-    state_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
+    state_dir: Path | Literal["none"] | None = _setting(
+        parsers.folder_or_none, "where sessions survive a restart, or none (default: under ~/.local/state/dreamserve)"
+    )
+    state_budget: int | None = _setting(
+        parse_bytes,
+        "the most that folder may hold (default: 10GB, and for the default one a tenth of the disk)",
+    )
     record: Path | None = _setting(parsers.path, "a folder in which to record requests and replies")
     record_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
 
@@ -187,7 +193,7 @@ def settings_from_python(model: object, settings: Mapping[str, Any]) -> Config:
         if name in _FOR_THE_SOCKET:
             raise StartupError(f"{name} is a setting of the server, and would have no effect here; leave it out")
         _check_name(name, name)
-    return Config(**{"model": model, **settings})
+    return Config(**{"model": model, "state_dir": "none", **settings})
 
 
 def _check_name(name: str, where: str) -> None:

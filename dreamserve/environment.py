@@ -1,10 +1,19 @@
-"""What must be set before torch is imported."""
+"""The user's folders, and what must be set before torch is imported."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
+def user_folder(variable: str, under_home: str) -> Path:
+    """Ours, within one of the XDG base directories."""
+    return Path(os.environ.get(variable) or os.path.expanduser(f"~/{under_home}"), "dreamserve")
+
+
 def keep_compiled_code() -> None:
-    """torch's own default is under /tmp, which a reboot or a service's private /tmp empties."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "dreamserve" / "inductor"))
+    """torch's own default is under /tmp, which a reboot empties. It has to do if the home is not writable."""
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        with suppress(OSError):
+            (cache := user_folder("XDG_CACHE_HOME", ".cache") / "inductor").mkdir(parents=True, exist_ok=True)
+            if os.access(cache, os.W_OK):
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)

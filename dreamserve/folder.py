@@ -4,7 +4,7 @@ import fcntl
 import os
 import stat
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -101,15 +101,17 @@ class Folder:
             with suppress(FileNotFoundError):
                 os.unlink(name + self._companion, dir_fd=self._handle)
 
-    def make_room(self, extra: int, spared: Callable[[str], bool]) -> list[str]:
-        """Delete the oldest files until `extra` more bytes fit, or only spared ones are left. Returns their names."""
-        victims, excess = [], self.used + extra - self.budget
-        for name, size in self.sizes.items():
-            if excess <= 0:
-                break
-            if not spared(name):
-                victims.append(name)
-                excess -= size
+    def free_bytes(self) -> int:
+        """On its disk."""
+        disk = os.fstatvfs(self._handle)
+        return disk.f_bavail * disk.f_frsize
+
+    def make_room(self, extra: int, expendable: Iterable[str]) -> list[str]:
+        """Delete these files, in order, until `extra` more bytes fit. Returns the names of those that went."""
+        victims, excess, names = [], self.used + extra - self.budget, iter(expendable)
+        while excess > 0 and (name := next(names, None)):
+            victims.append(name)
+            excess -= self.sizes[name]
         deleted = []
         for name in victims:
             with suppress(OSError):

@@ -13,14 +13,14 @@ from dreamserve.protocol.step_request import Defaults
 from dreamserve.runner.start import check_fit, start_runner
 
 
-def make_engine(config: Config, model: OpenedModel | None = None) -> Engine:
-    """Not yet started."""
+def make_engine(config: Config, model: OpenedModel | None = None, port: int | None = None) -> Engine:
+    """Not yet started. `port` is that of its server, whose sessions are durable by default."""
     model = model or open_model(config)
     settings = Defaults(history=config.history, state_check=config.state_check, reply=config.reply)
     if problem := dialect_of(model.policy).problem_with(settings):
         raise StartupError(f"{problem}; leave that setting out")
     if config.replicas:
-        return Engine(config, model, start_fleet(config, model, config.replicas))
+        return Engine(config, model, start_fleet(config, model, config.replicas), port)
     check_fit(model.policy, config)
     worker = Worker(model.policy, len(config.device), partial(start_runner, model, config), config.step_timeout)
-    return Engine(config, model, worker)
+    return Engine(config, model, worker, port)

@@ -24,7 +24,7 @@ class LocalPolicy:
 
     def __init__(self, config: Config) -> None:
         self._engine, self._owner = make_engine(config), SessionOwner()
-        self._defaults = Defaults(history=config.history, state_check=config.state_check)
+        self._defaults = Defaults(history=config.history is not False, state_check=config.state_check)
         self._lock, self._closed = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
         self._helper = ThreadPoolExecutor(1, "engine-helper")

@@ -1,5 +1,6 @@
 """The values of settings. A parser takes what was typed, and raises ValueError with what it expected."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,11 @@ def text(value: str) -> str:
 
 
 def path(value: str) -> Path:
-    return Path(text(value)).expanduser()
+    return Path(os.path.expanduser(text(value)))
+
+
+def folder_or_none(value: str) -> Path | str:
+    return "none" if text(value).lower() == "none" else path(value).absolute()
 
 
 def whole_number(low: int, high: int = 2**31) -> Callable[[str], int]:
@@ -35,6 +40,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def switch(value: str) -> bool:
     return one_of("true", "false", "on", "off", "yes", "no")(value) in ("true", "on", "yes")
+
+
+def switch_or_auto(value: str) -> bool | None:
+    return None if one_of("auto", "on", "off", "true", "false", "yes", "no")(value) == "auto" else switch(value)
 
 
 def devices(value: str) -> tuple[str, ...]:

@@ -78,7 +78,7 @@ class StepRequest:
     """A robot's request that has been decoded, validated and prepared for the model."""
 
     session_id: str | None  # None: the session of the connection that it came on
-    env_id: str | None  # without an id, one of several sessions of that connection
+    env_id: str | None  # one of several sessions under that id, or of that connection
     starts_over: bool
     priority: str
     model_request: Request
@@ -86,6 +86,7 @@ class StepRequest:
     message: bytes  # as it came, for a recording; empty if it is not to be recorded
     digest: str = ""  # of the message, to recognise a retry; empty where equal bytes do not show one
     cameras: tuple[str, ...] = ()  # the keys that the frames came under
+    stacked: bool = False  # each of them sent several frames
     conversions: Mapping[str, str] = field(default_factory=dict)  # by kind: what to log, once per session
     warnings: Mapping[str, str] = field(default_factory=dict)  # likewise
     part: EpisodePart | None = None  # from a robot that commits
@@ -100,7 +101,7 @@ class ResetRequest:
     """With neither list, it ends all the sessions of the connection that it came on."""
 
     session_ids: Sequence[str] | None = None
-    env_ids: Sequence[str] | None = None  # as in a step, they count only without an id
+    env_ids: Sequence[str] | None = None  # without them, all the environments under those ids
 
 
 @dataclass(frozen=True)

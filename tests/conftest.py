@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 # Before torch and the hub's client are imported, and inherited by every server that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["no_proxy"] = "*"
+os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 for name in ("DREAMSERVE_API_KEY", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
@@ -79,6 +81,16 @@ def lingering(monkeypatch):
 
     monkeypatch.setattr(lifecycle, "LINGER_SECONDS", float("inf"))
     return lambda: monkeypatch.setattr(lifecycle, "LINGER_SECONDS", 0)
+
+
+@pytest.fixture
+def beyond_loopback(monkeypatch):
+    """The settings of a server that is open to the network, though the test binds it to loopback."""
+    from dreamserve.server import listener
+
+    bind = listener._bind
+    monkeypatch.setattr(listener, "_bind", lambda socket, _: bind(socket, ("127.0.0.1", 0)))
+    return {"host": "0.0.0.0"}
 
 
 @pytest.fixture

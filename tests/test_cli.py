@@ -31,6 +31,13 @@ def test_a_misspelt_flag_is_shown_with_the_commands_own():
     assert result.returncode == 2 and "[--port PORT]" in result.stderr and "arguments: --prot 1" in result.stderr
 
 
+def test_an_unusable_home_folder(tmp_path):
+    (home := tmp_path / "home").write_text("a file, in which no folder can be made")
+    unset = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"], "")
+    result = run_command("serve", "demo", "--port", 0, HOME=str(home), **unset)
+    assert_one_line(result, "name another with --state-dir, or give --state-dir none")
+
+
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")

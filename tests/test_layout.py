@@ -24,10 +24,10 @@ LAYERS = [
     {"engine"},
     {"recording", "sessions", "runner"},
     {"protocol", "families"},
-    {"step", "config", "folder", "video", "environment", "choices"},
+    {"step", "config", "folder", "video", "choices"},
     {"checkpoint", "policy"},
     {"hub", "robot", "recipe"},
-    {"errors", "units", "parsers", "events"},
+    {"errors", "units", "parsers", "events", "environment"},
 ]
 FOR_FAMILIES = {"policy", "robot", "recipe", "checkpoint", "errors", "choices"}
 

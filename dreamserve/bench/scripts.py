@@ -24,7 +24,9 @@ def script_for(robot: Robot, session_id: str) -> Script:
         request = message(**frames, **observation.state, prompt=observation.prompt)
         return Script(lambda _: [request], message(endpoint="reset"))
 
-    executed = np.zeros((len(robot.action_columns), shape.frames, robot.horizon // shape.frames), np.float32)
+    executed = np.asarray(sample_commit(robot, 0).executed, np.float32).T.reshape(
+        len(robot.action_columns), shape.frames, -1
+    )
     reset, prediction = message(reset=True, prompt=observation.prompt), message(obs=_views(robot, observation)[-1])
     commits = [
         message(compute_kv_cache=True, obs=_views(robot, sample_commit(robot, chunk)), state=executed)

@@ -36,7 +36,7 @@ _SOCKET_CALLS = 4  # for each of --windows, where a window is long, or unknown t
 def run_suite(config: Config, layers: int | None, windows: int, robots: int, trace: Path | None) -> dict[str, Any]:
     # Of the config, only what concerns the model applies: the benchmark's servers are private and store nothing.
     config = replace(config, host="127.0.0.1", port=0, reply="map", api_key=None, tls_cert=None, tls_key=None)
-    config = replace(config, state_dir=None, record=None, record_budget=Config.record_budget, step_timeout=None)
+    config = replace(config, state_dir="none", record=None, record_budget=Config.record_budget, step_timeout=None)
     config = replace(config, history=True, state_check="refuse", journal_budget=None)
     if config.replicas and (layers or trace or not robots):
         raise StartupError(

@@ -87,7 +87,7 @@ def _evaluate(arguments: argparse.Namespace, folder: Path) -> int:
         scores = evaluation.score(episodes)
         try:
             print(format_table(scores.figures), flush=True)
-        except BrokenPipeError:  # Ctrl-C has ended a `tee` too, and the files are still wanted
+        except OSError:  # Ctrl-C has ended a `tee` too, or the terminal has closed, and the files are still wanted
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if arguments.json:
             _write(arguments.json, json.dumps(scores.figures, indent=2) + "\n")

@@ -2,10 +2,9 @@
 
 import argparse
 import logging
-import signal
 
 from dreamserve.commands.arguments import add_settings, read_config
-from dreamserve.commands.exit import exit_now
+from dreamserve.commands.exit import exit_now, on_stop
 from dreamserve.config import SETTINGS, Config
 from dreamserve.errors import StartupError
 
@@ -17,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):  # until the server takes them over, there is nothing to finish
-        signal.signal(number, lambda *_: exit_now(0))
+    on_stop(lambda *_: exit_now(0))  # until there is a server, there is nothing to finish
     return serve(read_config(arguments))
 
 
@@ -31,8 +29,9 @@ def serve(config: Config) -> int:
     from dreamserve.launch import make_engine
     from dreamserve.server.lifecycle import Server
 
-    engine = make_engine(config)
+    engine = make_engine(config, port=listener.getsockname()[1])
     server = Server(engine, listener)
+    on_stop(server.handle_exit)
     engine.start()
     try:
         failure = server.serve_until_stopped()

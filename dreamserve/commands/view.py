@@ -1,11 +1,10 @@
 """Look through recordings in a browser. It needs no model."""
 
 import argparse
-import signal
 from pathlib import Path
 
 from dreamserve.commands.arguments import add_settings, read_config
-from dreamserve.commands.exit import exit_now
+from dreamserve.commands.exit import exit_now, on_stop
 
 PORT = "8001"  # beside a server's
 
@@ -19,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dreamserve.server.viewer import open_viewer
 
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn takes them over, and passes them on once it has stopped
-        signal.signal(number, lambda *_: exit_now(0))
+    on_stop(lambda *_: exit_now(0))  # uvicorn takes two of them over, and passes them on once it has stopped
     with open_viewer(arguments.recordings, read_config(arguments)) as viewer:
         viewer.serve_until_stopped()
     return 0

@@ -17,7 +17,7 @@ from dreamserve.policy import Adapter
 from dreamserve.recording.recorder import Recorder
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.sessions import Sessions
-from dreamserve.sessions.store import SessionStore
+from dreamserve.sessions.store import open_store
 from dreamserve.step import PRIORITIES, Journal, ResetRequest, StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
@@ -29,9 +29,10 @@ VERSION = version("dreamserve")
 class Engine:
     """`step`, `reset`, `disconnect`, `drain` and `stats` belong to one event loop, which owns the sessions."""
 
-    def __init__(self, config: Config, model: OpenedModel, backend: Backend) -> None:
+    def __init__(self, config: Config, model: OpenedModel, backend: Backend, port: int | None = None) -> None:
+        """`port` is that of its server, if it has one."""
         self.config, self.model, self.policy, self.backend = config, model, model.policy, backend
-        self.store = SessionStore(config.state_dir, config.state_budget) if config.state_dir else None
+        self.store = open_store(config, port)
         try:
             self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
         except StartupError:
@@ -136,7 +137,9 @@ class Engine:
         self.backend.stop()
         if wait:
             self.backend.join()
-        for part in (self.recorder, self.store, self.policy):
+        if self.store:
+            self.store.close(self.sessions.unsaved())
+        for part in (self.recorder, self.policy):
             if part:
                 part.close()
 

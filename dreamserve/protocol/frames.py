@@ -18,9 +18,11 @@ Conversions = dict[str, str]  # by kind, so that each is logged once per session
 
 
 def looks_like_frames(key: str, value: Any) -> bool:
+    """In colour, which a depth map is not."""
     first = value[0] if isinstance(value, list) and value else value
     with suppress(Refusal):
-        return is_encoded(first) or getattr(plain(key, first), "ndim", 0) >= 3
+        shape: tuple[int, ...] = getattr(plain(key, first), "shape", (0,))
+        return is_encoded(first) or (len(shape) >= 3 and bool({shape[-1], shape[-3]} & {3, 4}))
     return False
 
 

@@ -31,6 +31,9 @@ from dreamserve.protocol.values import read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot
 from dreamserve.step import EpisodePart, ResetRequest, StepRequest, StepResult
 
+# How far outside its range an executed action may lie. The range leaves out 2% of training, and no chunk is clamped.
+_WIDTHS_OUTSIDE = 10
+
 
 @dataclass(frozen=True)
 class _Form:
@@ -52,7 +55,7 @@ class _Form:
 
 def problem_with(defaults: Defaults) -> str | None:
     """A setting that this dialect cannot honour."""
-    if not defaults.history:
+    if defaults.history is False:
         return "history cannot be off for this model: its robots start each episode with a reset"
     if defaults.reply == "array":
         return "reply cannot be array for this model: its clients read only maps"
@@ -107,8 +110,7 @@ def read_reset(frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
 def _read_ending(message: Message) -> ResetRequest | None:
     if not read_switch(message, "reset") or message.get("prompt") is not None:
         return None
-    named, env = (None if name is None else [name] for name in read_ids(message))
-    return ResetRequest(named, None if named else env)
+    return ResetRequest(*(None if name is None else [name] for name in read_ids(message)))
 
 
 def _read_executed(message: Message, robot: Robot) -> np.ndarray:
@@ -123,7 +125,16 @@ def _read_executed(message: Message, robot: Robot) -> np.ndarray:
     with np.errstate(all="ignore"):
         if not np.isfinite(numbers.astype(np.float32)).all():
             raise Refusal("'state' holds NaN or infinity; expected finite numbers", "value")
-    return numbers.reshape(shape[0], -1).T.astype(np.float64)
+    rows, (low, high) = numbers.reshape(shape[0], -1).T.astype(np.float64), robot.action_ranges
+    slack = _WIDTHS_OUTSIDE * (high - low + 1e-6)
+    for row, column in np.argwhere((rows < low - slack) | (rows > high + slack))[:1]:
+        raise Refusal(
+            f"'state' holds {rows[row, column]:g} for {robot.action_columns[column]}; expected an action near "
+            f"the range {low[column]:g} to {high[column]:g} seen in training. Send back the actions that were run, "
+            "in the units of the reply",
+            "range",
+        )
+    return rows
 
 
 def read_pictures(

@@ -18,8 +18,8 @@ Message = Mapping[str, Any]
 
 def read_observation(
     message: Message, robot: Robot, conversions: Conversions, effort: Effort
-) -> tuple[Observation, tuple[str, ...]]:
-    """The observation, and the names of the cameras that it came from."""
+) -> tuple[Observation, tuple[str, ...], bool]:
+    """The observation, the names of the cameras that it came from, and whether each sent a stack of frames."""
     keys = _camera_keys(message, robot)
     state = {field.key: _read_state(message, field) for field in robot.state}
     prompt = _read_prompt(message, robot)
@@ -37,7 +37,7 @@ def read_observation(
             clips[camera] = np.zeros((length, camera.height, camera.width, 3), np.uint8)
 
     names = tuple(camera.key if key in camera.aliases else key for camera, key in keys.items())
-    return Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt), names
+    return Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt), names, max(counts.values()) > 1
 
 
 def _first_present(message: Message, *keys: str) -> str | None:
@@ -62,6 +62,8 @@ def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
             raise missing(message, camera.key, f"a camera's frames of shape ({camera.height}, {camera.width}, 3)")
         elif stray := _first_present(message, *(key for key in robot.renumbering if key not in keys.values())):
             raise missing(message, camera.key, f"it in place of {stray!r}, which belongs to another numbering")
+        else:
+            _refuse_stray_pictures(message, robot, camera)
     if not keys:
         raise missing(message, first.key, "the frames of at least one camera")
     return keys
@@ -100,16 +102,17 @@ def out_of_range(robot: Robot, state: Mapping[str, np.ndarray]) -> str | None:
     return None
 
 
-def misnamed_camera(message: Message, robot: Robot, cameras: tuple[str, ...]) -> str | None:
-    """In words, if a view is left black although pictures came under a key that is no camera's."""
-    if len(cameras) == len(robot.cameras):
-        return None
+def _refuse_stray_pictures(message: Message, robot: Robot, absent: Camera) -> None:
+    """Pictures under an unknown key are probably that camera's, unless they are the second eye of a stereo camera."""
     known = {key for camera in robot.cameras for key in (camera.key, *camera.aliases)} | {*robot.renumbering}
+    known |= {key.removesuffix("_left") + "_right" for key in known if message.get(key) is not None}
     for key, value in message.items():
         if key not in known and looks_like_frames(key, value):
-            expected = ", ".join(repr(camera.key) for camera in robot.cameras)
-            return f"a view is left black, and the pictures in {key[:80]!r} are ignored; the cameras are {expected}"
-    return None
+            raise Refusal(
+                f"{key[:80]!r} holds pictures and is no camera's key, while {absent.key!r} is missing; the cameras "
+                f"are {', '.join(repr(camera.key) for camera in robot.cameras)}. Correct the key, or leave it out",
+                "missing",
+            )
 
 
 def _read_prompt(message: Message, robot: Robot) -> str:

@@ -12,7 +12,7 @@ from dreamserve.protocol import limits
 from dreamserve.protocol.codec import Encoding, encoding_of, pack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions
-from dreamserve.protocol.observation import Message, misnamed_camera, out_of_range, read_observation
+from dreamserve.protocol.observation import Message, out_of_range, read_observation
 from dreamserve.protocol.reply import ReplyForm, session_map
 from dreamserve.protocol.step_request import (
     Defaults,
@@ -73,17 +73,20 @@ def read_request(
     defaults, effort = defaults or Defaults(), effort or Effort()
     request = read_envelope(frame, message, policy, defaults)
     robot, conversions = policy.robots[request.model_request.adapter], Conversions()
-    observation, cameras = read_observation(message, robot, conversions, effort)
+    observation, cameras, stacked = read_observation(message, robot, conversions, effort)
     doubt = out_of_range(robot, observation.state)
     if doubt and defaults.state_check == "refuse":
         raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
-    doubts = {"range": doubt, "camera": misnamed_camera(message, robot, cameras)}
+    # Stock clients send single frames with no id for every episode and environment, and nothing tells those apart.
+    is_anybodys = defaults.history is None and not (stacked or request.session_id or request.env_id)
     request = replace(
         with_observation(request, policy, observation, effort),
+        starts_over=request.starts_over or is_anybodys,
+        stacked=stacked,
         digest=digest_of(frame),
         cameras=cameras,
         conversions=conversions,
-        warnings={topic: text for topic, text in doubts.items() if text},
+        warnings={"range": doubt} if doubt else {},
     )
     encoding = _read_encoding(message, robot)
     may_be_array = endpoint is not None and encoding == "openpi" and not request.return_video
@@ -116,8 +119,10 @@ def _read_encoding(message: Message, robot: Robot) -> Encoding:
 
 
 def _read_reset(message: Message) -> ResetRequest:
-    named = _read_ids(message, "session_id", "session_ids")
-    return ResetRequest(named, _read_ids(message, "env_id", "env_ids") if named is None else None)
+    named, environments = _read_ids(message, "session_id", "session_ids"), _read_ids(message, "env_id", "env_ids")
+    if len(named or ()) * len(environments or ()) > limits.VALUES:
+        raise Refusal(f"the reset names more than {limits.VALUES:,} pairs of an id and an environment", "limit")
+    return ResetRequest(named, environments)
 
 
 def _read_ids(message: Message, *keys: str) -> list[str] | None:

@@ -28,7 +28,7 @@ class Defaults:
     """What the server's settings and a connection's URL say of its requests."""
 
     adapter: Adapter = None
-    history: bool = True
+    history: bool | None = None  # None: only a request with an id or a stack of frames keeps it
     state_check: str = "refuse"
     priority: str = "normal"
     reply: str | None = None  # "map" or "array", as the URL asks
@@ -50,7 +50,7 @@ def read_envelope(frame: bytes, message: Message, policy: Policy, given: Default
     return StepRequest(
         session_id=session_id,
         env_id=env_id,
-        starts_over=starts_over or not given.history,
+        starts_over=starts_over or given.history is False,
         priority=priority or given.priority,
         model_request=Request({}, sampling, adapter, return_video),
         return_video=return_video,

@@ -143,7 +143,7 @@ class Recorder:
             return None
         size = folder.sizes.get(name, 0)
         if size + len(content) <= folder.budget:
-            self._deleted += len(folder.make_room(len(content), spared=name.__eq__))
+            self._deleted += len(folder.make_room(len(content), (other for other in folder.sizes if other != name)))
         if folder.used + len(content) > folder.budget:
             return "the episode does not fit in --record-budget"
 

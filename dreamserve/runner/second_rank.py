@@ -112,7 +112,7 @@ def leave_group() -> None:
 
 def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> None:
     # A signal to the whole group must leave the running step time to finish. This process goes with its parent.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -36,7 +36,7 @@ def start_runner(model: OpenedModel, config: Config, on_loaded: Callable[[Runner
     loaded = time.perf_counter()
     if on_loaded:
         on_loaded(runner)
-    timings = warm_up(runner, durable=config.state_dir is not None)
+    timings = warm_up(runner, durable=config.state_dir != "none")
     runner.timings = replace(timings, load_seconds=loaded - start, warm_up_seconds=time.perf_counter() - loaded)
     return runner
 

@@ -3,22 +3,39 @@
 import hmac
 import ipaddress
 import re
+import secrets
 import socket
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dreamserve.config import Config
 from dreamserve.events import Events
+from dreamserve.server.listener import is_loopback
 
 _HEALTH_PATHS = ("/health", "/healthz")
+_OPEN_WITHOUT_A_TOKEN = ("/", "/v1/status", "/metrics")  # none of them names a session
 _PAGE_PATHS = re.compile(r"/ui|/ui/|/ui/[\w-]+\.(css|js|svg)")
 
 
+def make_token(config: Config) -> str | None:
+    """Most robots cannot send a key. So beyond loopback and without one, people need this to see or end sessions."""
+    return None if config.api_key or is_loopback(config) else secrets.token_hex(24)
+
+
+def lock_of(config: Config, token: str | None) -> str | None:
+    """What the page must ask for."""
+    return "API key" if config.api_key else "token" if token else None
+
+
+def page_link(url: str, token: str | None) -> str:
+    return f"{url}/ui?token={token}" if token else f"{url}/ui"
+
+
 class Access:
-    def __init__(self, app: ASGIApp, config: Config, events: Events) -> None:
-        self._app, self._api_key, self._events = app, config.api_key, events
+    def __init__(self, app: ASGIApp, config: Config, token: str | None, events: Events) -> None:
+        self._app, self._api_key, self._token, self._events = app, config.api_key, token, events
         own = socket.gethostname().lower()
         short = own.partition(".")[0]
         self._names = {"localhost", own, short, f"{short}.local", config.host.lower(), *(config.allowed_host or ())}
@@ -43,10 +60,17 @@ class Access:
         origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2].lower() != host:
             return PlainTextResponse("pages from another origin may not use this server\n", 403)
-        if self._api_key is None or _has_key(headers, self._api_key):
+        scheme, _, sent = headers.get("authorization", "").partition(" ")
+        sent = sent.strip() if scheme.lower() in ("api-key", "bearer") else ""
+        if self._api_key and not _is_same(sent, self._api_key):
+            message = "the API key is missing or wrong; send 'Authorization: Api-Key KEY' or 'Bearer KEY'"
+        elif self._token and is_http and scope["path"] not in _OPEN_WITHOUT_A_TOKEN:
+            if _is_same(QueryParams(scope["query_string"]).get("token", sent), self._token):
+                return None
+            message = "the token is missing or wrong; send the one in the log as 'Authorization: Bearer TOKEN'"
+        else:
             return None
-        message = "the API key is missing or wrong; send 'Authorization: Api-Key KEY' or 'Authorization: Bearer KEY'\n"
-        return PlainTextResponse(message, 401, {"WWW-Authenticate": "Bearer"})
+        return PlainTextResponse(f"{message}\n", 401, {"WWW-Authenticate": "Bearer"})
 
     def _is_ours(self, host: str) -> bool:
         name = re.sub(r":\d*$", "", host).removesuffix(".")
@@ -61,9 +85,8 @@ def wants_a_page(headers: Headers) -> bool:
     return "text/html" in headers.get("accept", "") and _from_browser(headers, is_http=True)
 
 
-def _has_key(headers: Headers, api_key: str) -> bool:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return scheme.lower() in ("api-key", "bearer") and hmac.compare_digest(key.strip().encode(), api_key.encode())
+def _is_same(sent: str, secret: str) -> bool:
+    return hmac.compare_digest(sent.encode(), secret.encode())
 
 
 def _from_browser(headers: Headers, is_http: bool) -> bool:

@@ -7,7 +7,8 @@ from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse,
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from dreamserve.server.access import Access, wants_a_page
+from dreamserve.errors import StepError
+from dreamserve.server.access import Access, lock_of, wants_a_page
 from dreamserve.server.connection import serve_robot
 from dreamserve.server.page.live import live_routes
 from dreamserve.server.service import Service
@@ -20,12 +21,16 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, token: str | None) -> FastAPI:
     # Without redirects, since DELETE /v1/sessions/ with an empty id must not become another request.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     engine, sessions = service.engine, service.engine.sessions
-    app.add_middleware(Access, config=engine.config, events=service.events)
+    app.add_middleware(Access, config=engine.config, token=token, events=service.events)
     prefers_array = engine.config.reply == "array"
+
+    @app.exception_handler(StepError)
+    async def failed(request: Request, error: StepError) -> Response:
+        return JSONResponse({"detail": str(error)}, 503)
 
     @app.websocket("/")
     async def robot(socket: WebSocket) -> None:
@@ -76,5 +81,5 @@ def create_app(service: Service) -> FastAPI:
             raise HTTPException(404, "there is no session with that id")
         return JSONResponse({"ended": [session_id]})
 
-    app.include_router(live_routes(service))
+    app.include_router(live_routes(service, lock_of(engine.config, token)))
     return app

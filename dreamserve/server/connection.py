@@ -20,8 +20,8 @@ from dreamserve.protocol.step_request import Defaults, read_ids, read_map, unkno
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER, Message, Peer
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import key_of
 from dreamserve.step import PRIORITIES, ResetRequest, StepRequest
 
 _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012

@@ -15,6 +15,7 @@ import uvicorn
 from dreamserve.engine.engine import Engine
 from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.acceptor import Acceptor
+from dreamserve.server.access import make_token, page_link
 from dreamserve.server.app import create_app
 from dreamserve.server.listener import address_of, start_listening, uvicorn_settings
 from dreamserve.server.service import Service
@@ -29,9 +30,10 @@ _POLL_SECONDS = 0.02
 class Server(uvicorn.Server):
     def __init__(self, engine: Engine, listener: socket.socket) -> None:
         config, service = engine.config, Service(engine, Acceptor(listener))
+        self.token = make_token(config)
         super().__init__(
             uvicorn.Config(
-                create_app(service),
+                create_app(service, self.token),
                 ws=partial(Peer, intake=service.intake),  # type: ignore[arg-type]
                 ws_max_size=TRANSPORT_BYTES,
                 ws_per_message_deflate=False,  # deflating a request takes many times longer than sending it
@@ -45,12 +47,15 @@ class Server(uvicorn.Server):
         self._announced = False
         self._failed_at: float | None = None
         self.url = f"{'wss' if config.tls_cert else 'ws'}://{address_of(listener)}"
+        self._page = page_link(self.url.replace("ws", "http", 1), self.token)
         start_listening(listener)
 
     def serve_until_stopped(self) -> str | None:
         """Returns the reason if the backend failed, and None after a signal. The engine is the caller's."""
         backend = self.engine.backend
-        log.info("listening on %s; requests wait until the model is ready", self.url)
+        log.info("listening on %s; requests wait until the model is ready. The page is at %s", self.url, self._page)
+        if self.engine.store:
+            log.info("sessions are kept in %s", self.engine.store.path)
         try:
             asyncio.run(self.serve(sockets=[]))  # none for uvicorn, which would accept without a bound
         finally:
@@ -86,7 +91,7 @@ class Server(uvicorn.Server):
         if not self._announced and backend.problem() is None:
             self._announced = True
             log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.stats().runtime or {}).items()))
-            log.info("ready: robots connect to %s, and people to %s/ui", self.url, self.url.replace("ws", "http", 1))
+            log.info("ready: robots connect to %s, and people to %s", self.url, self._page)
         if backend.failed.done():
             self._failed_at = self._failed_at or time.monotonic()
             if not backend.ready.done() or time.monotonic() - self._failed_at >= LINGER_SECONDS:
@@ -108,4 +113,4 @@ class Server(uvicorn.Server):
     def _watch_the_disk(self) -> None:
         """A disk that refuses costs only durability, but one that hangs holds up every named session."""
         if self.engine.store and self.engine.store.is_hung():
-            self.engine.backend.fail(f"the disk of {self.engine.config.state_dir} has stopped answering")
+            self.engine.backend.fail(f"the disk of {self.engine.store.path} has stopped answering")

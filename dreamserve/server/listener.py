@@ -1,7 +1,6 @@
 """The listening socket, and the checks that come with it."""
 
 import ipaddress
-import logging
 import resource
 import socket
 import ssl
@@ -10,8 +9,6 @@ from typing import Any
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError, one_line
-
-log = logging.getLogger(__name__)
 
 
 def reserve_port(config: Config) -> socket.socket:
@@ -30,10 +27,8 @@ def open_port(config: Config, loopback_only: bool = False) -> socket.socket:
                 f"cannot use {config.tls_cert} and {config.tls_key} for TLS: {one_line(error)}"
             ) from error
     try:
-        addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        on_loopback = ipaddress.ip_address(address[0]).is_loopback
-        if not on_loopback and loopback_only:
+        family, address = _resolve(config)
+        if loopback_only and not is_loopback(config):
             raise StartupError(
                 f"no model is named, and the untrained demo does not serve on {config.host} by default; "
                 "name a checkpoint, or ask for it with 'dreamserve serve demo'"
@@ -43,14 +38,20 @@ def open_port(config: Config, loopback_only: bool = False) -> socket.socket:
         reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {config.host}:{config.port}: {reason}; see --host and --port") from error
 
-    if not on_loopback and not config.api_key:
-        log.warning(
-            "listening on %s without --api-key: anyone who can reach it can use it and see its cameras", config.host
-        )
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 files is below the bound on connections
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return listener
+
+
+def is_loopback(config: Config) -> bool:
+    return ipaddress.ip_address(_resolve(config)[1][0]).is_loopback
+
+
+def _resolve(config: Config) -> tuple[socket.AddressFamily, Any]:
+    addresses = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+    return family, address
 
 
 def _bind(listener: socket.socket, address: Any) -> socket.socket:

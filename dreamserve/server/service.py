@@ -12,9 +12,10 @@ from dreamserve.server.intake import Intake
 from dreamserve.server.metrics import Metrics
 from dreamserve.server.page.predictions import Predictions
 from dreamserve.server.page.timeline import Timeline
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.order import in_episode
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import Session, key_of
+from dreamserve.sessions.table import Session
 from dreamserve.step import StepRequest, StepResult
 
 

@@ -13,7 +13,7 @@ from fastapi.responses import PlainTextResponse, RedirectResponse, Response
 from dreamserve.config import Config
 from dreamserve.events import Events
 from dreamserve.recording.library import Library
-from dreamserve.server.access import Access
+from dreamserve.server.access import Access, lock_of, make_token, page_link
 from dreamserve.server.listener import address_of, open_port, start_listening, uvicorn_settings
 from dreamserve.server.page.recorded import RecordedSource
 from dreamserve.server.page.routes import page_routes
@@ -25,8 +25,9 @@ class Viewer(uvicorn.Server):
     def __init__(self, library: Library, config: Config, listener: socket.socket) -> None:
         self.events = Events()  # wrong keys and the like, for the log
         app = FastAPI(openapi_url=None, redirect_slashes=False)
-        app.add_middleware(Access, config=config, events=self.events)
-        app.include_router(page_routes(RecordedSource(library), locked=config.api_key is not None))
+        self.token = make_token(config)
+        app.add_middleware(Access, config=config, token=self.token, events=self.events)
+        app.include_router(page_routes(RecordedSource(library), lock_of(config, self.token)))
 
         @app.get("/")
         async def page(request: Request) -> Response:
@@ -40,7 +41,7 @@ class Viewer(uvicorn.Server):
         start_listening(listener)
 
     def serve_until_stopped(self) -> None:
-        log.info("showing %s at %s/ui", self.library.path, self.url)
+        log.info("showing %s at %s", self.library.path, page_link(self.url, self.token))
         self.run([self._listener])
 
     async def on_tick(self, counter: int) -> bool:

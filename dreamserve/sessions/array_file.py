@@ -9,6 +9,9 @@ The file is extents, each of which is an array's bytes or an entry. An entry is 
 The session's own file names the last entry. Whatever names an extent gives its offset, size and SHA-256, so that file's
 checksum covers the whole journal. A save writes only where the last save has nothing, and counts only once the
 session's file has been replaced, so a crash leaves the last save whole. What one save drops, the next can overwrite.
+
+Once a save counts, the file is given an end: b"DSSTEP", and the step's number in eight bytes, little-endian. It shows
+a session's file that is older than its arrays. The next save may overwrite it, so a file need not have one.
 """
 
 import hashlib
@@ -26,6 +29,7 @@ from dreamserve.sessions.journal_file import Damaged, Extent
 from dreamserve.step import storable
 
 _ALIGNMENT = 4096  # so that no write touches a disk block that the last save depends on
+_END, _END_BYTES = b"DSSTEP", 14
 _Bytes = bytes | memoryview
 
 
@@ -56,6 +60,9 @@ class Layout:
     entries: tuple[Extent, ...] = ()  # oldest first
     stamp: Stamp | None = None
 
+    def is_live(self) -> bool:
+        return any(stored.source and stored.source() is not None for stored in self.arrays.values())
+
     def extents(self) -> list[Extent]:
         return [*self.entries, *(stored.extent for stored in self.arrays.values())]
 
@@ -78,7 +85,7 @@ class Update:
                 [] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")]
             )
             self.layout = self._changed(arrays, kept, trusted)
-        self.size = max(extent.offset + extent.size for extent in self.layout.extents())
+        self.size = _free_space(self.layout.extents())[1] + _END_BYTES
 
     def write(self, file: IO[bytes]) -> None:
         for offset, content in self._writes:
@@ -88,10 +95,11 @@ class Update:
             file.flush()
             os.fsync(file.fileno())
 
-    def finish(self, file: IO[bytes]) -> Layout:
-        """Once the session's file has been replaced: give back the unused end."""
-        if os.fstat(file.fileno()).st_size > self.size:
-            file.truncate(self.size)
+    def finish(self, file: IO[bytes], step: int) -> Layout:
+        """Once the session's file has been replaced: say which step this is, and give back what is unused."""
+        file.seek(self.size - _END_BYTES)
+        file.write(_END + step.to_bytes(8, "little"))
+        file.truncate()
         return replace(self.layout, stamp=Stamp.of(os.fstat(file.fileno())))
 
     def _changed(self, arrays: Arrays, kept: Mapping[str, _Stored], last: Layout) -> Layout:
@@ -123,9 +131,12 @@ class Update:
         return Extent(offset, len(content), hashlib.sha256(content).hexdigest())
 
 
-def read(file: IO[bytes], last_entry: Extent) -> tuple[Arrays, Layout]:
+def read(file: IO[bytes], last_entry: Extent, step: int) -> tuple[Arrays, Layout]:
     """Raises Damaged for wrong bytes, and KeyError, TypeError or ValueError for right ones that make no sense."""
     stamp = Stamp.of(os.fstat(file.fileno()))
+    file.seek(max(stamp.size - _END_BYTES, 0))
+    if file.read(len(_END)) == _END and (newest := int.from_bytes(file.read(), "little")) > step:
+        raise Damaged(f"it is of step {step}, and its arrays are of step {newest}")
 
     def content_of(extent: Extent) -> bytes:
         if 0 <= extent.offset <= extent.offset + extent.size <= stamp.size:

@@ -46,6 +46,7 @@ class SavedSession:
     request_digest: str
     shared: bool = False  # two robots have used its id
     progress: Progress | None = None
+    stacked: bool = False  # its last request had several frames from each camera
 
 
 class Extent(NamedTuple):
@@ -92,6 +93,7 @@ def encode(saved: SavedSession, last_entry: Extent | None = None) -> bytes:
         "history": result.history,
         "queue_ms": result.queue_ms,
         "shared": saved.shared,
+        "stacked": saved.stacked,
         "progress": saved.progress and asdict(saved.progress),
     }
     if last_entry:
@@ -104,11 +106,11 @@ def encode(saved: SavedSession, last_entry: Extent | None = None) -> bytes:
     return seal(safetensors.numpy.save(arrays), 2 if last_entry else 1)
 
 
-def _no_arrays(last_entry: Extent) -> Arrays:
+def _no_arrays(last_entry: Extent, step: int) -> Arrays:
     raise Damaged("the file of its arrays is missing")
 
 
-def decode(content: bytes, read_arrays: Callable[[Extent], Arrays] = _no_arrays) -> SavedSession:
+def decode(content: bytes, read_arrays: Callable[[Extent, int], Arrays] = _no_arrays) -> SavedSession:
     version, payload = format_of(content), content[HEADER_BYTES:]
     if version is None or seal(payload, version) != content:
         raise Damaged("its checksum is wrong")
@@ -121,13 +123,12 @@ def decode(content: bytes, read_arrays: Callable[[Extent], Arrays] = _no_arrays)
         actions = arrays.pop("actions")
         kept: Arrays = {name.removeprefix("journal."): array for name, array in arrays.items()}
         if version == 2:
-            kept = read_arrays(Extent(*fields["last_entry"]))
+            kept = read_arrays(Extent(*fields["last_entry"]), fields["step"])
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
         facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
         result = StepResult(journal, actions, video=video, queue_ms=fields.get("queue_ms", 0.0), **facts)
         progress = Progress(**fields["progress"]) if fields.get("progress") else None
-        return SavedSession(
-            result, tuple(fields["cameras"]), fields["request_digest"], fields.get("shared", False), progress
-        )
+        shared, stacked = fields.get("shared", False), fields.get("stacked", False)
+        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"], shared, progress, stacked)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dreamserve.errors import Dropped
+from dreamserve.sessions.ids import with_environment
 
 T = TypeVar("T")
 _REMEMBERED_RESETS = 4096  # as many as one reset can name
@@ -24,18 +25,18 @@ class SessionOwner:
     own_id: str = field(default_factory=lambda: f"unnamed-{uuid.uuid4().hex}")  # for requests without an id
     open: bool = True
     stepped: set[str] = field(default_factory=set)  # the keys that it has claimed, and not reset since
-    newest: str | None = None  # the last of those
+    turns: int = 0  # how many its sessions have taken
+    lapped: int = 0  # a session whose last turn was before this has since seen another take two steps
     _resets: dict[str, None] = field(default_factory=dict)  # the keys that it has reset, and not claimed since
     _awaited: Future[Any] | None = None
 
     def session_id(self, named: str | None, env_id: str | None) -> str:
         if named is not None:
-            return named
+            return with_environment(named, env_id)
         return self.own_id if env_id is None else f"{self.own_id}/{env_id}"
 
     def note_step(self, key: str) -> None:
         self.stepped.add(key)
-        self.newest = key
         self._resets.pop(key, None)
 
     def note_reset(self, key: str) -> None:

@@ -11,21 +11,24 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from itertools import product
 
-from dreamserve.errors import Dropped, Refusal
+from dreamserve.errors import Dropped, Refusal, StepError
 from dreamserve.events import Events
 from dreamserve.robot import Robot
 from dreamserve.sessions import order
+from dreamserve.sessions.ids import group_of, is_made_up, key_of, with_environment
 from dreamserve.sessions.journal_file import Damaged, NewerFormat, SavedSession
-from dreamserve.sessions.mixing import signs_of_mixing
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
-from dreamserve.sessions.table import UNNAMED_ID, Claim, Session, SessionTable, key_of
+from dreamserve.sessions.table import Claim, Session, SessionTable, Standing
 from dreamserve.step import EpisodePart, Journal, ResetRequest, StepRequest, StepResult
 
-_EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions, or set --state-dir and its budget"
-_OVER_BUDGET = "it was evicted to free memory; raise --journal-budget, or set --state-dir and its budget"
+_EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions or --state-budget"
+_OVER_BUDGET = "it was evicted to free memory; raise --journal-budget or --state-budget"
 _STARTED_OVER, _BY_OPERATOR = "its robot started over", "an operator ended it"
+_NO_ROOM = "there is no room for a new episode beside the running ones"
+_ROOM_REMEDY = "try again once one has ended, or raise that limit"
 _IN_USE = "another live connection was using its id; give each robot its own"
 _SHARED = "two robots have used its id, and this connection could be either; give each robot its own"
 
@@ -80,7 +83,7 @@ class Sessions:
     @asynccontextmanager
     async def turn(self, owner: SessionOwner, request: StepRequest, identity: str, robot: Robot) -> AsyncIterator[Turn]:
         """Entering is the last point of refusal. Within it, `advance` keeps the step."""
-        if request.session_id and UNNAMED_ID.fullmatch(request.session_id):
+        if request.session_id and is_made_up(request.session_id):
             made_up = f"'session_id' is {request.session_id!r}, which the server made up; expected your own"
             raise Refusal(made_up, "value")
         session_id = owner.session_id(request.session_id, request.env_id)
@@ -96,9 +99,11 @@ class Sessions:
             last = start.session.saved if start.session else None
             request = order.in_episode(request, last)
             journal = last.result.journal if last else Journal(identity)
-            self._accept(owner, key, request, start, journal)
             retried = replace(last.result, ran=False) if last and start.retry else None
             known = order.without_a_step(request, journal, last, robot)
+            if last is None:
+                self._check_room(owner, key, named=request.session_id is not None)
+            self._accept(owner, key, request, start, journal, continues=journal.step > 0 and not (retried or known))
             try:
                 yield Turn(session_id, owner, request, journal, retried, known, start, line.endings)
             finally:
@@ -119,7 +124,7 @@ class Sessions:
         progress = order.progress_after(request)
         # A commit can still be sent again once its prediction has been answered, by a client that sent the two at once.
         digest = last.saved.request_digest if last and not result.ran else request.digest
-        saved = SavedSession(replace(result, frames=None), request.cameras, digest, shared, progress)
+        saved = SavedSession(replace(result, frames=None), request.cameras, digest, shared, progress, request.stacked)
 
         def was_ended() -> bool:  # a reset wins over a step in flight
             return self._lines[key].endings != turn.endings
@@ -131,7 +136,7 @@ class Sessions:
         if turn.start.loss:
             self.events.add("lost", turn.start.loss, turn.session_id, turn.owner.address, (turn.journal.episode, 1))
         if not was_ended():
-            self._log_once(self.table.claim(key), turn, robot)
+            self._log_once(self.table.claim(key), turn)
             self.table.put(key, _session(saved, request))
         return result
 
@@ -143,7 +148,9 @@ class Sessions:
         if others := {other for key in keys if (other := self.table.owner_of(key)) and owner.has_reset(key)}:
             await asyncio.gather(*map(self._is_alive, others))
             deletions += self._reset_unless_held(owner, keys)
-        return any(await asyncio.gather(*deletions)) or known
+        on_disk = any(await asyncio.gather(*deletions))
+        self._check_deleted(keys)
+        return on_disk or known
 
     def disconnect(self, owner: SessionOwner, resets: Iterable[ResetRequest] = ()) -> None:
         """`resets` are those that it sent before it closed, and that had not been reached."""
@@ -155,7 +162,7 @@ class Sessions:
         left = []
         for key in [key for key in owner.stepped if self.table.owner_of(key) is owner]:
             if self.table.claims[key].unnamed:
-                self._end(key, "its socket closed, and it had no session_id", lost=False, stored=False)
+                self._end(key, "its socket closed, and it had no session_id", lost=False)
             elif session := self.table.sessions.get(key):
                 self._release(session.journal.episode)
                 left.append(session)
@@ -167,21 +174,34 @@ class Sessions:
             self.events.add("ended", closed, last.session_id, owner.address)
 
     async def end(self, session_id: str) -> bool:
-        """An operator's ending, which the robot is told as `lost`. Returns whether there was such a session."""
-        key = key_of(session_id)
+        """An operator's ending, with all its environments. Its robot is told `lost`. Was there such a session?"""
+        keys = [key_of(session_id)] if is_made_up(session_id) else self._keys_under([session_id])
+        return any([await self._end_by_operator(key) for key in keys])
+
+    async def _end_by_operator(self, key: str) -> bool:
         known = key in self.table.sessions or key in self._lines
         lost = known or (key in self.table.claims and self.table.claims[key].lost)
         deletion = self._end(key, _BY_OPERATOR, lost)
         on_disk = deletion is not None and await deletion
         if on_disk and key not in self.table.sessions:
             self.table.claim(key).lost = True
+        self._check_deleted([key])
         return known or on_disk
 
     async def end_idle(self, seconds: float) -> list[str]:
         limit = time.monotonic() - seconds
         idle = {key: s for key, s in self.table.sessions.items() if s.used_at < limit and key not in self._lines}
         await asyncio.gather(*filter(None, [self._end(key, _BY_OPERATOR, lost=True) for key in idle]))
+        self._check_deleted(idle)
         return [session.saved.result.session_id for session in idle.values()]
+
+    def unsaved(self) -> dict[str, SavedSession]:
+        """The named sessions that may go on, and that a restart would lose."""
+        return {
+            key: session.saved
+            for key, session in self.table.sessions.items()
+            if session.named and not self._is_on_disk(key, session) and self._standing(key) > Standing.FINISHED
+        }
 
     def note_error(self, owner: SessionOwner, session_id: str) -> None:
         """A robot that commits has got its last chunk, then, and may have run it. That must not be sent again."""
@@ -224,6 +244,9 @@ class Sessions:
                 return _Start(session, retry=True, shared=shared)
             if claim.owner and await self._is_alive(claim.owner):
                 return _Start(loss=_IN_USE, ends=True, shared=True)
+            # A client that stacks frames sends a single one only to begin, so this is its script run again.
+            if session and session.saved.stacked and not request.stacked:
+                return _Start(ends=True, shared=shared or owner.has_reset(key))
             if owner.has_reset(key):  # a history that is there all the same is another robot's
                 return _Start(ends=True, shared=shared or session is not None)
             if session and shared and not request.starts_over:
@@ -264,10 +287,12 @@ class Sessions:
 
     async def _recall(self, key: str, request: StepRequest) -> tuple[Session | None, str | None]:
         """The session from memory or disk, or else why it is lost, if it is."""
-        if session := self.table.sessions.get(key):
+        claim = self.table.claims.get(key)
+        if session := self.table.sessions.get(key) or (claim and claim.leaving):
             return session, None
         try:
-            saved = await self._store.load(key) if self._store and request.session_id else None
+            stored = self._store and (request.session_id or self._store.holds(key))
+            saved = await self._store.load(key) if self._store and stored else None
         except Damaged as error:
             return None, f"its file is damaged: {error}"
         except NewerFormat as error:
@@ -280,20 +305,59 @@ class Sessions:
         return None, None
 
     async def _save(self, store: SessionStore, key: str, saved: SavedSession, last: Session | None) -> None:
-        live = {*self.table.sessions, *self._lines}
         try:
-            dropped = await store.save(key, saved, live)
+            self._note_dropped(await store.save(key, saved, self._standing))
         except asyncio.CancelledError:  # the write goes on, and the file must not be a step ahead of its robot
             if last:
-                store.save(key, last.saved, live)
+                store.save(key, last.saved, self._standing)
             else:
                 store.delete(key)
             raise
-        for other in dropped:
-            self.table.claim(other).lost = True
-            self.on_end(other, "it made way under --state-budget", False)
 
-    def _accept(self, owner: SessionOwner, key: str, request: StepRequest, start: _Start, journal: Journal) -> None:
+    def _note_dropped(self, keys: list[str]) -> None:
+        for key in keys:
+            if key not in self.table.sessions:
+                self.table.claim(key).lost = True
+                self.on_end(key, "it made way under --state-budget", False)
+
+    def _standing(self, key: str) -> Standing:
+        """The store's thread asks too, so this only reads."""
+        return Standing.RUNNING if key in self._lines else self.table.standing(key)
+
+    def _is_on_disk(self, key: str, session: Session) -> bool:
+        return self._store is not None and (session.named or session.restored) and self._store.holds(key)
+
+    def _check_deleted(self, keys: Iterable[str]) -> None:
+        if self._store and any(map(self._store.is_stale, keys)):
+            raise StepError(
+                "the session's file cannot be removed, so a restart would bring it back; see the server's log"
+            )
+
+    def _check_room(self, owner: SessionOwner, key: str, named: bool) -> None:
+        """Refuse a new episode that could be held only at the cost of a running one."""
+        table, store = self.table, self._store
+
+        def stays_running(other: str) -> bool:
+            claim = table.claims.get(other)
+            gives_way = claim is None or other == key or (claim.owner is owner and claim.gap <= 1)
+            return not gives_way and table.standing(other) is Standing.RUNNING
+
+        if table.standing(key) is Standing.RUNNING:  # it takes the place of that one
+            return
+        if store and not store.is_failing:
+            if store.has_room(stays_running):
+                return
+            if named:
+                raise Refusal(f"{_NO_ROOM}, whose files fill --state-budget; {_ROOM_REMEDY}", "capacity")
+        running = [other for other in {*table.sessions, *self._lines} if stays_running(other)]
+        if len(running) >= table.capacity:
+            raise Refusal(f"{_NO_ROOM}, which fill --max-sessions; {_ROOM_REMEDY}", "capacity")
+        if sum(table.sessions[other].journal.nbytes for other in running if other in table.sessions) >= table.budget:
+            raise Refusal(f"{_NO_ROOM}, which fill --journal-budget; {_ROOM_REMEDY}", "capacity")
+
+    def _accept(
+        self, owner: SessionOwner, key: str, request: StepRequest, start: _Start, journal: Journal, continues: bool
+    ) -> None:
         """Nothing before this has changed a session or its owner."""
         claim = self.table.claim(key)
         if claim.owner and claim.owner is not owner:
@@ -301,22 +365,19 @@ class Sessions:
             how = "repeated its last request" if start.retry else "starts over; give each robot its own id"
             taken = f"a new connection has taken the id from {other}, whose socket is still open, and {how}"
             self.events.add("takeover", taken, request.session_id, owner.address, (journal.episode, journal.step or 1))
-        claim.owner, claim.shared = owner, claim.shared or start.shared
-        claim.unnamed, claim.env_id = request.session_id is None, request.env_id
-        owner.note_step(key)
+        self.table.take_turn(key, owner, continues)
+        claim.shared, claim.unnamed, claim.env_id = claim.shared or start.shared, not request.session_id, request.env_id
         if start.ends:
-            self._end(key, start.loss or _STARTED_OVER, lost=start.loss is not None, stored=not claim.unnamed)
+            self._end(key, start.loss or _STARTED_OVER, lost=start.loss is not None)
         elif start.session and start.retry:
             self.table.put(key, start.session)
             self.counts["retried"] += 1
         elif start.session is None and (replaced := self.table.sessions.get(key)):
             self._release(replaced.journal.episode)
 
-    def _log_once(self, claim: Claim, turn: Turn, robot: Robot) -> None:
+    def _log_once(self, claim: Claim, turn: Turn) -> None:
         notes = {topic: ("converted", text) for topic, text in turn.request.conversions.items()}
         notes |= {topic: ("doubtful", text) for topic, text in turn.request.warnings.items()}
-        if turn.start.session and (mixing := signs_of_mixing(turn.start.session, turn.request, robot)):
-            notes["mixing"] = "doubtful", mixing
         for topic, (kind, text) in notes.items():
             if topic not in claim.noted:
                 claim.noted.add(topic)
@@ -332,12 +393,22 @@ class Sessions:
 
     def _keys_to_reset(self, owner: SessionOwner, request: ResetRequest) -> list[str]:
         if request.session_ids is not None:
-            return [*map(key_of, request.session_ids)]
+            if request.env_ids is None:
+                return self._keys_under(request.session_ids, owner.stepped)
+            pairs = product(request.session_ids, (None, *request.env_ids))
+            return [key_of(with_environment(*pair)) for pair in pairs]
         env_ids = {key: self.table.claims[key].env_id for key in owner.stepped if key in self.table.claims}
         if request.env_ids is None or (request.env_ids and not any(env_ids.values())):  # its steps name none
             return list(owner.stepped)
         named = set(request.env_ids)
         return [key for key, env_id in env_ids.items() if env_id in named]
+
+    def _keys_under(self, session_ids: Iterable[str], claimed: Iterable[str] = ()) -> list[str]:
+        """Of these ids, and of every environment that is known under them."""
+        keys = {key_of(session_id) for session_id in session_ids}
+        groups = {group_of(key_of(session_id)) for session_id in session_ids if not is_made_up(session_id)}
+        known = (*self.table.sessions, *self._lines, *claimed, *(self._store.keys() if self._store else ()))
+        return [*keys, *{key for key in known if group_of(key) in groups} - keys]
 
     def _reset_unless_held(self, owner: SessionOwner, keys: Iterable[str]) -> list[asyncio.Future[bool]]:
         deletions = []
@@ -350,14 +421,44 @@ class Sessions:
         return [deletion for deletion in deletions if deletion]
 
     def _evict_excess(self) -> None:
-        for session, over_budget in self.table.evict_excess(busy=self._lines):
-            on_disk = self._store is not None and self._store.holds(key_of(session.saved.result.session_id))
+        for session, over_budget in self.table.evict_excess(self._lines, has_disk=self._store is not None):
+            key = key_of(session.saved.result.session_id)
+            on_disk = self._is_on_disk(key, session)
+            if self._store and not on_disk:
+                if on_disk := self._standing(key) > Standing.FINISHED:
+                    self._move_to_disk(self._store, key, session)
+                else:
+                    self._store.delete(key)  # of an earlier step
             why = f"it made way under {'--journal-budget' if over_budget else '--max-sessions'}"
             self._let_go(session, why, on_disk)
             self.counts["over_budget" if over_budget else "evicted"] += 1
 
-    def _end(self, key: str, why: str, lost: bool, stored: bool = True) -> asyncio.Future[bool] | None:
+    def _move_to_disk(self, store: SessionStore, key: str, session: Session) -> None:
+        """It has left the table. If it cannot be saved and is running, it comes back."""
+        claim = self.table.claim(key)
+        claim.leaving = session
+
+        def settle(saving: asyncio.Future[list[str]]) -> None:
+            failed = saving.cancelled() or saving.exception() is not None
+            self._note_dropped([] if failed else saving.result())
+            if claim.leaving is not session:  # it has been ended, or has gone on
+                return
+            claim.leaving = None
+            if not failed and store.holds(key):
+                return
+            if self._standing(key) is Standing.RUNNING:
+                self.table.put(key, session)
+            else:
+                store.delete(key)
+                self.on_end(key, "it was evicted, and could not be saved", False)
+
+        store.save(key, session.saved, self._standing).add_done_callback(settle)
+
+    def _end(self, key: str, why: str, lost: bool) -> asyncio.Future[bool] | None:
         """Takes effect at once. The result, if any, is the deletion of the session's file."""
+        claim, store = self.table.claims.get(key, Claim()), self._store
+        may_have_a_file = store and (not claim.unnamed or claim.leaving or store.holds(key))
+        claim.leaving = None
         if session := self.table.sessions.pop(key, None):
             self._let_go(session, why)
         elif self._store and self._store.holds(key):
@@ -367,7 +468,7 @@ class Sessions:
         if lost or key in self.table.claims:
             claim = self.table.claim(key)
             claim.lost, claim.over_budget = lost, False
-        return self._store.delete(key) if self._store and stored else None
+        return store.delete(key) if store and may_have_a_file else None
 
     def _let_go(self, session: Session, why: str, on_disk: bool = False) -> None:
         """It has left the table."""
@@ -381,4 +482,4 @@ class Sessions:
 def _session(saved: SavedSession, request: StepRequest, restored: bool = False) -> Session:
     named, adapter = request.session_id is not None, request.model_request.adapter
     prompt = saved.progress.prompt if saved.progress else request.prompt
-    return Session(saved, named, adapter, prompt, request.state, request.env_id, restored)
+    return Session(saved, named, adapter, prompt, restored)

@@ -1,4 +1,4 @@
-"""Named sessions on disk. One thread does all the reading and writing, in the order asked, awaited or not."""
+"""Sessions on disk. One thread does all the reading and writing, in the order asked, awaited or not."""
 
 import asyncio
 import errno
@@ -6,25 +6,30 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamserve.errors import StepError, one_line
+from dreamserve.config import Config
+from dreamserve.environment import user_folder
+from dreamserve.errors import StartupError, StepError, one_line
 from dreamserve.folder import Folder
 from dreamserve.policy import Arrays
 from dreamserve.sessions import array_file, journal_file
 from dreamserve.sessions.array_file import Layout, Stamp, Update
+from dreamserve.sessions.ids import UNNAMED_GROUP, key_of
 from dreamserve.sessions.journal_file import Damaged, Extent, SavedSession
-from dreamserve.sessions.table import REMEMBERED_IDS, key_of
+from dreamserve.sessions.table import REMEMBERED_IDS, Standing
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 HUNG_SECONDS = 60
+USUAL_BUDGET = 10**10
+StandingOf = Callable[[str], Standing]
 _SUFFIX = ".journal"
 _ARRAYS = ".arrays"  # after the name of the session's own file
 _UNFINISHED = "journal.unfinished"
@@ -34,12 +39,21 @@ WHOLE_BYTES, WHOLE_GROWING_BYTES = 8 << 20, 256 << 10
 
 
 class SessionStore:
-    """Sessions are known here by their key, a digest of the id. A failing disk costs only durability."""
+    """Sessions are known here by their key, a digest of the id. A failing disk costs only durability.
 
-    def __init__(self, path: Path, budget: int) -> None:
-        self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget, _ARRAYS)
+    No file is ever behind its robot: a save that fails deletes the last one, and if it cannot, it fails its step.
+    """
+
+    def __init__(self, path: Path, budget: int | None) -> None:
+        """Without a budget it takes the usual one, or a tenth of the free disk if that is less."""
+        self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget or 0, _ARRAYS)
+        self.path, self._given_budget = path, budget
+        self._renew_budget()
+        for name in [name for name in self._folder.sizes if name.startswith(UNNAMED_GROUP)]:
+            with suppress(OSError):  # its socket went with the last server
+                self._folder.delete(name)
         self._thread = ThreadPoolExecutor(1, "store")
-        self._stale: set[str] = set()  # files that are out of date and could not be deleted
+        self._stale: set[str] = set()  # files of ended sessions that could not be deleted
         # Of the files that this server has written or read, and None for those that it has deleted. A file that is put
         # in their place, such as an older copy, is not the session's history.
         self._checksums: OrderedDict[str, bytes | None] = OrderedDict()
@@ -52,9 +66,9 @@ class SessionStore:
         """Raises Damaged, NewerFormat, or StepError if the file cannot be read."""
         return await self._call(self._load, key + _SUFFIX)
 
-    def save(self, key: str, saved: SavedSession, live: Container[str]) -> asyncio.Future[list[str]]:
-        """The result is the keys whose files were dropped to stay within the budget."""
-        return self._call(self._save, key + _SUFFIX, saved, live)
+    def save(self, key: str, saved: SavedSession, standing: StandingOf) -> asyncio.Future[list[str]]:
+        """The result is the keys whose files were dropped to stay within the budget. It may raise StepError."""
+        return self._call(self._save, key + _SUFFIX, saved, standing)
 
     def delete(self, key: str) -> asyncio.Future[bool]:
         """The result is whether there was a file."""
@@ -63,6 +77,23 @@ class SessionStore:
     def holds(self, key: str) -> bool:
         """Whether the session's last save is in the folder."""
         return key + _SUFFIX in self._folder.sizes and key + _SUFFIX not in self._stale
+
+    def is_stale(self, key: str) -> bool:
+        return key + _SUFFIX in self._stale
+
+    @property
+    def is_failing(self) -> bool:
+        return self._error is not None
+
+    def keys(self) -> list[str]:
+        return [name.removesuffix(_SUFFIX) for name in list(self._folder.sizes)]
+
+    def has_room(self, is_running: Callable[[str], bool]) -> bool:
+        """For one more session, as large as the largest that is running, once all that may go have gone."""
+        if 2 * self._folder.used <= self._folder.budget:
+            return True
+        sizes = [size for name, size in list(self._folder.sizes.items()) if is_running(name.removesuffix(_SUFFIX))]
+        return sum(sizes) + max(sizes, default=0) <= self._folder.budget
 
     def status(self) -> dict[str, Any]:
         return {
@@ -78,17 +109,15 @@ class SessionStore:
         since = self._busy_since
         return since is not None and time.monotonic() - since > HUNG_SECONDS
 
-    def close(self) -> None:
+    def close(self, unsaved: Mapping[str, SavedSession] | None = None) -> None:
+        """With a last try for the sessions that have missed a save."""
         if self.is_hung():
             return
         self._thread.shutdown()
+        for key, saved in (unsaved or {}).items():
+            with suppress(StepError):
+                self._save(key + _SUFFIX, saved, lambda _: Standing.RUNNING)
         self._discard_stale()
-        if self._stale:
-            log.error(
-                "%d files in %s are behind their robots: empty it before the next start",
-                len(self._stale),
-                self._folder.path,
-            )
         self._folder.close()
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
@@ -122,21 +151,21 @@ class SessionStore:
         self._remember(name, checksum)
         return saved
 
-    def _read_arrays(self, name: str, last_entry: Extent) -> Arrays:
+    def _read_arrays(self, name: str, last_entry: Extent, step: int) -> Arrays:
         try:
             with self._folder.open(name + _ARRAYS, "rb") as file:
-                arrays, self._layouts[name] = array_file.read(file, last_entry)
+                arrays, self._layouts[name] = array_file.read(file, last_entry, step)
         except FileNotFoundError:
             raise Damaged("the file of its arrays is missing") from None
         return arrays
 
-    def _save(self, name: str, saved: SavedSession, live: Container[str]) -> list[str]:
+    def _save(self, name: str, saved: SavedSession, standing: StandingOf) -> list[str]:
         folder, journal, dropped = self._folder, saved.result.journal, []
-        self._layouts = {
-            other: layout for other, layout in self._layouts.items() if other.removesuffix(_SUFFIX) in live
-        }
+        # Their arrays are held weakly, so a layout whose session has left memory has nothing to compare with.
+        self._layouts = {other: layout for other, layout in self._layouts.items() if other == name or layout.is_live()}
         try:
             folder.renew()
+            self._renew_budget()
             update = None
             if journal.nbytes > (WHOLE_GROWING_BYTES if saved.progress else WHOLE_BYTES):
                 if self._error and name not in self._layouts:
@@ -145,9 +174,9 @@ class SessionStore:
             content = journal_file.encode(saved, update.layout.entries[-1] if update else None)
             size = len(content) + (update.size if update else 0)
             growth = size - folder.sizes.get(name, 0)
-            dropped = folder.make_room(growth, lambda old: old.removesuffix(_SUFFIX) in live or not self._is_ours(old))
+            dropped = folder.make_room(growth, (old for old in self._expendable(standing) if old != name))
             self._dropped += len(dropped)
-            self._write(name, content, update)
+            self._write(name, content, update, journal.step)
             folder.wrote(name, size)
         except OSError as error:
             with suppress(OSError):
@@ -157,7 +186,7 @@ class SessionStore:
                     f"the session cannot be saved just now ({error.strerror}); nothing is lost: send the request again"
                 ) from None
             self._note_failure(error)
-            self._discard(name)  # after a restart, the step before must not pass for the session's last
+            self._withdraw(name, error)
         else:
             self._remember(name, journal_file.checksum_of(content))
             self._stale.discard(name)
@@ -167,12 +196,37 @@ class SessionStore:
             self._error = None
         return [old.removesuffix(_SUFFIX) for old in dropped]
 
+    def _renew_budget(self) -> None:
+        if self._given_budget is None:
+            self._folder.budget = min(USUAL_BUDGET, (self._folder.free_bytes() + self._folder.used) // 10)
+
+    def _expendable(self, standing: StandingOf) -> Iterator[str]:
+        """Finished episodes, and then those whose robots are away, each from the oldest. Never a connected robot's."""
+        written = (name for name, checksum in self._checksums.items() if checksum and name in self._folder.sizes)
+        for wanted, names in ((Standing.FINISHED, written), (Standing.AWAY, self._folder.sizes)):
+            yield from (
+                name for name in names if standing(name.removesuffix(_SUFFIX)) is wanted and self._is_ours(name)
+            )
+
+    def _withdraw(self, name: str, cause: OSError) -> None:
+        """After a restart, the step before must not pass for the session's last."""
+        was_stale, checksum = name in self._stale, self._checksums.get(name)
+        self._discard(name)
+        if name in self._stale:
+            if checksum and not was_stale:  # the step fails, so the file is still the session's last
+                self._stale.discard(name)
+                self._remember(name, checksum)
+            raise StepError(
+                f"the session's file can be neither replaced nor removed ({cause.strerror}), and a restart would go on "
+                "from it; nothing is lost: send the request again once the server's state folder is writable"
+            )
+
     def _try_room(self, size: int) -> None:
         """While the disk fails, this fails at once, and the robot does not wait for its whole journal to be hashed."""
         with self._folder.open(_UNFINISHED, "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
 
-    def _write(self, name: str, content: bytes, update: Update | None) -> None:
+    def _write(self, name: str, content: bytes, update: Update | None, step: int) -> None:
         """Until the rename is durable, all that the last save depends on stays as it is."""
         folder = self._folder
         with ExitStack() as files:  # both are opened before either is written, since descriptors can run out
@@ -188,7 +242,7 @@ class SessionStore:
             folder.rename(_UNFINISHED, name)
             folder.sync()
             if update:
-                self._layouts[name] = update.finish(arrays)
+                self._layouts[name] = update.finish(arrays, step)
             else:
                 self._layouts.pop(name, None)
                 folder.delete_companion(name)
@@ -250,8 +304,19 @@ class SessionStore:
 
     def _note_failure(self, error: OSError) -> None:
         if self._error is None:
-            log.error(
-                "cannot write to %s (%s): serving goes on, but a restart would lose history", self._folder.path, error
-            )
+            log.error("cannot write to %s (%s); until that is mended, a crash would lose history", self.path, error)
         self._failures += 1
         self._error = error.strerror or one_line(error)
+
+
+def open_store(config: Config, port: int | None) -> SessionStore | None:
+    """A server has one unless it is told not to, in a folder of its port's own."""
+    if isinstance(config.state_dir, Path):
+        return SessionStore(config.state_dir, USUAL_BUDGET if config.state_budget is None else config.state_budget)
+    if config.state_dir == "none" or port is None:
+        return None
+    try:
+        return SessionStore(user_folder("XDG_STATE_HOME", ".local/state") / f"port-{port}", config.state_budget)
+    except StartupError as error:
+        remedy = "name another with --state-dir, or give --state-dir none, with which a restart loses history"
+        raise StartupError(f"{error}. Sessions are kept there; {remedy}") from None

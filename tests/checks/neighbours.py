@@ -20,7 +20,7 @@ import psutil
 from websockets.exceptions import ConnectionClosed
 
 from dreamserve.protocol.codec import pack
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support import rude
 from tests.support.episodes import DROID, WRIST, episode
 from tests.support.robots import Robot, ServerSaid, compressed

@@ -17,8 +17,8 @@ from dreamserve.policy import ModelOptions
 from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
 from dreamserve.server.page.timeline import MAX_BYTES, MAX_STEPS, Timeline
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import key_of
 from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.untrained import random_14b
 from tests.support.episodes import LEFT, REFERENCE, RIGHT, WRIST, episode

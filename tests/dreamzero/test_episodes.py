@@ -1,5 +1,7 @@
 """The actions that NVIDIA's implementation gives, over the socket."""
 
+import uuid
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,8 @@ from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_re
 
 
 def play_and_print(recorded, robot):
-    replies = [recorded.check(call, robot.ask(request)) for call, request in enumerate(recorded.requests)]
+    named = {"session_id": str(uuid.uuid4())}
+    replies = [recorded.check(call, robot.ask(request | named)) for call, request in enumerate(recorded.requests)]
     print(f"largest error: {max(recorded.error(call, reply['actions']) for call, reply in enumerate(replies)):.1e}")
     return [reply["session"] for reply in replies]
 

@@ -222,9 +222,18 @@ def test_an_adapter_for_another_base_is_warned_of(adapter, caplog):
         assert warned in caplog.text if warned else not caplog.text
 
 
+def test_an_adapter_of_one_released_model_is_refused_on_the_other(adapter, tmp_path):
+    with editing(adapter, CONF) as conf:
+        conf["pretrained_model_path"] = "./checkpoints/DreamZero-AgiBot"
+    released = copy_checkpoint("droid", tmp_path / "DreamZero-DROID")
+    for model, settings in ((adapter, {"base": released}), (released, {"adapter": [f"tuned={adapter}"]})):
+        with pytest.raises(StartupError, match=r"was tuned from .*DreamZero-AgiBot, and not from"):
+            open_model(model, **settings)
+
+
 def test_base_and_adapter_take_turns_on_one_window_of_blocks(serve, chunks):
     server, tuned = serve(adapter=[f"tuned={LORA}"], kv_blocks=14), episode("lora")
-    plain, by_key, by_path = server.robot(), server.robot(), server.robot("/adapters/tuned")
+    plain, by_key, by_path = server.robot("/?history=on"), server.robot(), server.robot("/adapters/tuned")
     histories = []
     for call in range(5):
         histories += (

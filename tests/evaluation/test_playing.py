@@ -85,17 +85,17 @@ def test_a_step_that_keeps_failing_is_named_and_the_rest_is_reported(serve_echo,
     assert json.loads((tmp_path / "figures.json").read_text())["episodes"] == [0]
 
 
-def test_ctrl_c_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, demos, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, demos, tmp_path, number):
     server, file = serve_echo(), tmp_path / "figures.json"
     pause, words = Pause(server, 8), [demos, server.url, "--save", tmp_path / "saved"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job would ignore it
     with subprocess.Popen([*COMMAND, "eval", *words, "--json", file], **options) as process, pause:
         process.stdout.close()  # as when the output goes through `tee`, which Ctrl-C ends as well
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         log = process.stderr.read()
         process.wait(PATIENCE)
-    assert process.returncode == 130 and "Traceback" not in log and "played episode 1 (2 of 3)" in log
+    assert process.returncode == 128 + number and "Traceback" not in log and "played episode 1 (2 of 3)" in log
     kept = json.loads(file.read_text())
     assert kept["episodes"] == [0, 1] and not kept["complete"] and "these are 2 of its 3 episodes" in kept["notes"][0]
     wait_for(lambda: server.status()["sessions"]["count"] == server.status()["queue"]["running"] == 0)

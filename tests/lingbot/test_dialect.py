@@ -12,7 +12,7 @@ from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import Refusal, StartupError
 from dreamserve.protocol import lingbot
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from dreamserve_lingbot.robot import embodiment
 from tests.support.episodes import ROOT
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
@@ -75,6 +75,7 @@ TRAPS = {
     "a pose for actions": ([RESET, PREDICTION], FIRST | {"state": np.zeros(16)}, "(16,); expected the actions"),
     "too few actions": ([RESET, PREDICTION], FIRST | {"state": FIRST["state"][:, 1:]}, "(16, 1, 16)"),
     "NaN": ([RESET, PREDICTION], FIRST | {"state": FIRST["state"] * np.nan}, "NaN"),
+    "other units": ([RESET, PREDICTION], FIRST | {"state": FIRST["state"] * 1000}, "in the units of the reply"),
     "video": ([RESET], PREDICTION | {"return_video": True}, "predicts no video"),
     "an adapter": ([], RESET | {"adapter": "tuned"}, "no adapters"),
     "a late change of sampling": ([RESET, PREDICTION, FIRST], PREDICTION | {"seed": 1}, "computed with 0"),
@@ -175,8 +176,11 @@ def test_a_lost_history_is_refused_and_never_started_over(serve):
     server = serve(TINY, embodiment=SMALL, max_sessions=1)
     first, second = server.robot(), server.robot()
     RUN.play(first.ask, [0], session_id="a")
+    server.hang_up(first)
     RUN.play(second.ask, [0], session_id="b")
-    assert "history is lost" in (said := first.refused(FIRST | {"session_id": "a"})) and "--max-sessions" in said
+    server.hang_up(second)
+    said = server.robot().refused(FIRST | {"session_id": "a"})
+    assert "history is lost" in said and "--max-sessions" in said
     assert RUN.play(server.robot().ask, [0], session_id="a") == ["new"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from dreamserve.sessions import array_file, journal_file, store
-from tests.sessions.test_durable import file_of
+from tests.sessions.test_durable import file_of, make_read_only
 from tests.support.episodes import DATA
 from tests.support.lingbot import QUICK, SMALL, TINY, TOLERANCE, drawn_actions, drawn_picture, sliding
 from tests.support.long_episodes import CHUNKS, COMMIT_BYTES, Arm, alone, prediction, take_turns
@@ -88,9 +88,44 @@ def test_a_message_writes_only_what_it_added_and_a_reset_leaves_nothing(serve, t
     assert run.play(ask, [3, 4], session_id="arm") == ["rebuilt", "kept"]
     run.play(ask, [0])
     assert server.status()["journals"]["evicted"] == 1 and run.play(ask, [5], session_id="arm") == ["rebuilt"]
+    written = written[:4] + written[-2:]  # between them, the other session went to the disk
     assert written[1::2] == [0] * 3 and all(1 < size / COMMIT_BYTES < 1.05 for size in written[2::2])
-    ask({"reset": True, "session_id": "arm"})
+    ask({"reset": True})
     assert not os.listdir(tmp_path) and server.status()["state_dir"]["bytes"] == 0
+
+
+def test_a_read_only_folder_fails_the_step_so_a_restart_goes_on_from_the_right_one(serve, tmp_path, monkeypatch):
+    run, server = sliding(), serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    run.play((robot := server.robot()).ask, range(2), session_id="arm")
+    with monkeypatch.context() as patch:
+        make_read_only(patch)
+        robot.send(run.commits[1] | {"session_id": "arm"})
+        assert "neither replaced nor removed" in robot.error(1011)
+        server.stop()
+    restarted = serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    assert run.play(restarted.robot().ask, [2, 3], session_id="arm") == ["rebuilt", "kept"]
+
+
+def test_an_older_journal_beside_newer_arrays_is_no_history(serve, tmp_path):
+    run, server = sliding(), serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    run.play(ask := server.robot().ask, range(2), session_id="arm")
+    older = file_of(tmp_path, "arm").read_bytes()
+    run.play(ask, [2], session_id="arm")
+    server.stop()
+    file_of(tmp_path, "arm").write_bytes(older)
+    restarted = serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    assert "its arrays are of step 3" in restarted.robot().refused(run.commits[2] | {"session_id": "arm"})
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_ten_robots_on_room_for_eight_all_finish(serve, named):
+    """They all connect again and start over whenever they are refused, and none is."""
+    run, server = sliding(), serve(TINY, embodiment=SMALL, max_sessions=8, state_dir=None)
+    robots = [(server.robot(), {"session_id": f"arm {n}"} if named else {}) for n in range(10)]
+    for chunk in range(3):
+        actions = [run.predict(robot.ask, chunk, **keys, **QUICK)["action"] for robot, keys in robots]
+        np.testing.assert_array_equal(actions, [actions[0]] * 10)
+    assert server.status()["evictions"]["count"] >= 20
 
 
 def small_pictures(chunks):

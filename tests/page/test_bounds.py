@@ -17,8 +17,8 @@ from dreamserve.robot import ActionField, Robot
 from dreamserve.server import lifecycle
 from dreamserve.server.page import timeline
 from dreamserve.server.page.timeline import Timeline
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import key_of
 from dreamserve.step import Journal, StepRequest, StepResult
 from tests.support.episodes import JOINTS
 from tests.support.servers import wait_for

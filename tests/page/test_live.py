@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from dreamserve.folder import Folder
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, kept, take_step
 from tests.support.episodes import DATA, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
@@ -120,6 +120,19 @@ def test_selection_and_focus_survive_steps_arrivals_and_resets(serve, tab, chunk
     expect(tab("#notice")).to_be_hidden()
     expect(tab("#steps div")).to_have_class([re.compile("^(late)?$")] * 2 + [re.compile("begins chosen")])
     expect(tab("#sessions")).to_be_focused()
+
+
+def test_the_link_in_the_log_opens_the_page_and_a_shared_link_holds_no_token(serve, tab, chunks, beyond_loopback):
+    server = serve(kv_blocks=14, **beyond_loopback)
+    chunks.play(server.robot(), [0], session_id="arm")
+    tab.open(server)
+    expect(tab("#key")).to_be_focused()
+    expect(tab("main")).to_be_hidden()
+    tab.page.goto(f"{server.http_url}/ui?token={server.server.token}")
+    expect(tab("#detail-id")).to_have_text("arm")
+    assert server.server.token not in tab.page.url
+    tab.page.reload()
+    np.testing.assert_array_equal(tab.canvas(), first_canvas())
 
 
 def test_the_key_is_asked_for_and_guards_all_data(serve, tab, chunks):

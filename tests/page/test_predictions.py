@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support.browser import kept, take_step
 from tests.support.servers import Gate, wait_for
 

@@ -42,7 +42,7 @@ def viewing(path, **settings):
         thread.start()
         try:
             running = Running(viewer.url, settings.get("api_key"))
-            running.library = viewer.library
+            running.library, running.token = viewer.library, viewer.token
             yield running
         finally:
             viewer.should_exit = True
@@ -137,8 +137,9 @@ def test_a_damaged_step_leaves_a_gap_that_shows(folder, tab):
 def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder):
     server = serve(steps="0", record=folder, max_sessions=1)
     robot, other = server.robot(), server.robot()
-    take_step(robot, "arm", 50)
-    take_step(other, "other", 50)
+    take_step(other, "arm", 50)
+    server.hang_up(other)
+    take_step(robot, "other", 50)
     take_step(robot, "arm", 50)
     robot.refused({"session_id": "arm", JOINTS: np.arange(3.0), "prompt": "fold"})
     live = [event for event in server.json("/ui/data/overview")["events"] if event["kind"] != "late"]
@@ -152,6 +153,12 @@ def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder
         assert "--max-sessions" in loss["message"] and loss["address"] == "127.0.0.1"
         sent = viewer.json(f"/ui/data/overview?selected={refusal['key']}")["selected"]["step"]["next_request"]
         assert list(sent) == ["session_id", JOINTS, "prompt"] and sent[JOINTS].endswith("(3,): 0, 1, 2")
+
+
+def test_beyond_loopback_it_needs_the_token(beyond_loopback):
+    with viewing(DROID, **beyond_loopback) as viewer:
+        assert viewer.http("/ui/data/overview")[0] == 401
+        assert viewer.http(f"/ui/data/overview?token={viewer.token}")[0] == 200
 
 
 def test_it_keeps_up_with_a_recorder_and_with_damage(folder):

@@ -120,13 +120,12 @@ def test_one_exterior_camera_is_the_first_view_with_the_second_black(droid, exte
 @pytest.mark.parametrize(
     "frames", [CLEAN[RIGHT], [CLEAN[RIGHT]], compressed(CLEAN[RIGHT])], ids=["array", "list", "PNG"]
 )
-def test_a_misspelt_optional_camera_is_named_in_a_warning(droid, frames):
-    def warnings(request):
-        return read_observation(openpi.packb(request), droid.engine.policy)[0].warnings
-
+def test_a_misspelt_optional_camera_is_refused_and_known_clients_extra_cameras_pass(droid, frames):
     misspelt, without = "observation/exterior_image_l_left", {key: CLEAN[key] for key in CLEAN if key != RIGHT}
-    assert f"the pictures in {misspelt!r} are ignored" in warnings(without | {misspelt: frames})["camera"]
-    assert not warnings(CLEAN | {misspelt: frames}) and not warnings(without | {misspelt: np.zeros((4, 4))})
+    assert f"{misspelt!r} holds pictures" in droid.robot().refused(without | {misspelt: frames})
+    stereo = {key.replace("_left", "_right"): frames for key in (LEFT, WRIST)}
+    for request in (CLEAN | {misspelt: frames}, without | stereo, without | {"depth": np.zeros((180, 320, 1))}):
+        assert droid.robot().ask(request)["actions"].shape == (24, 8)
 
 
 def read_wrist(droid, frame):

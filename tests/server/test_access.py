@@ -1,4 +1,5 @@
 import logging
+import re
 import socket
 import ssl
 
@@ -10,6 +11,7 @@ from websockets.exceptions import InvalidStatus
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.server import listener
+from dreamserve.sessions.ids import key_of
 from tests.support.episodes import DROID
 from tests.support.robots import Robot
 from tests.support.servers import serving
@@ -71,18 +73,32 @@ def test_tls(serve, chunks, tmp_path):
     assert chunks.play(server.robot(ssl=context), [0, 1]) == ["new", "kept"]
 
 
-def test_beyond_loopback_the_demo_must_be_named_and_no_key_is_warned_of(monkeypatch, caplog):
-    bind = listener._bind  # the test itself binds to loopback only
-    monkeypatch.setattr(listener, "_bind", lambda socket, _: bind(socket, ("127.0.0.1", 0)))
+def test_beyond_loopback_the_demo_must_be_named(beyond_loopback):
     with pytest.raises(StartupError, match="dreamserve serve demo"):
-        listener.reserve_port(Config(host="0.0.0.0"))
-    for config, warned in (
-        (Config(host="localhost"), False),
-        (Config(model="demo", host="0.0.0.0", api_key=KEY), False),
-        (Config(model="demo", host="0.0.0.0"), True),
-    ):
-        listener.reserve_port(config).close()
-        assert ("without --api-key" in caplog.text) == warned
+        listener.reserve_port(Config(**beyond_loopback))
+    listener.reserve_port(Config(model="demo", **beyond_loopback)).close()
+
+
+def test_beyond_loopback_and_with_no_key_only_robots_and_monitors_need_no_token(serve, chunks, beyond_loopback, caplog):
+    caplog.set_level(logging.INFO)
+    server, name = serve(**beyond_loopback), "a private name"
+    chunks.play(robot := server.robot(), [0], session_id=name)
+    server.robot().refused({"session_id": name})
+    for path in ("/health", "/healthz", "/v1/status", "/metrics", "/ui"):
+        code, body = server.http(path)
+        assert code == 200 and name.encode() not in body and chunks.requests[0]["prompt"].encode() not in body
+
+    session, token = f"/ui/data/sessions/{key_of(name)}", re.search(r"/ui\?token=(\w{32,})", caplog.text)[1]
+    private = [("GET", "/v1/sessions"), ("GET", "/ui/data/overview"), ("POST", f"{session}/video")]
+    private += [("DELETE", "/v1/sessions?idle_seconds=0"), ("DELETE", "/v1/sessions/x"), ("GET", f"{session}/canvas")]
+    for method, path in private:
+        for headers in ({}, {"Authorization": "Bearer "}, {"Authorization": f"Bearer {token[:-1]}"}):
+            assert server.http(path, method, headers)[0] == 401
+    assert chunks.play(robot, [1], session_id=name) == ["kept"]
+    assert name.encode() in server.http("/v1/sessions", headers={"Authorization": f"Bearer {token}"})[1]
+    assert name.encode() in server.http(f"/v1/sessions?token={token}")[1]
+    assert serve(**beyond_loopback).server.token != token
+    assert serve(**beyond_loopback, api_key=KEY).http("/v1/sessions")[0] == 200
 
 
 def test_a_restart_takes_the_port_that_its_robots_have_just_left():

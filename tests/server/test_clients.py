@@ -54,13 +54,38 @@ def stock_client(droid):
     client._ws.close()
 
 
-def test_openpi_client_and_its_broker(stock_client):
+@pytest.mark.parametrize("keys", [{}, {"session_id": "stock"}], ids=["no id", "an id"])
+def test_openpi_client_and_its_broker(stock_client, keys):
     assert stock_client.get_server_metadata() == HANDSHAKE
     broker = ActionChunkBroker(stock_client, action_horizon=24)
-    for call, request in enumerate(SINGLE.requests[:2]):
-        steps = [broker.infer(request) for _ in range(24)]
+    for call in (0, 1) if keys else (0, 0):
+        steps = [broker.infer(SINGLE.requests[call] | keys) for _ in range(24)]
         SINGLE.check(call, np.stack([step["actions"] for step in steps]))
         assert steps[-1]["session"]["step"] == call + 1 and steps[-1]["server_timing"]["infer_ms"] > 0
+
+
+def test_single_frames_with_no_id_never_mix_episodes_or_environments(droid):
+    with droid.robot() as robot:
+        for another_environments in SINGLE.requests[1:3]:
+            robot.ask(another_environments)
+            assert SINGLE.play(robot, [0]) == ["new"]
+
+
+def test_an_id_a_stack_or_history_on_keeps_history(droid, serve, chunks):
+    for path, keys in (("", {"session_id": "has an id"}), ("", {"env_id": 0}), ("/?history=on", {})):
+        assert SINGLE.play(droid.robot(path), [0, 1], **keys) == ["new", "kept"]
+    assert SINGLE.play(serve(history="on").robot(), [0, 1]) == chunks.play(droid.robot(), [0, 1]) == ["new", "kept"]
+
+
+def test_a_script_with_a_fixed_id_starts_a_new_episode_each_time_it_runs(serve, chunks, tmp_path):
+    server = serve(state_dir=tmp_path)
+    for run in range(3):
+        robot = server.robot()
+        assert chunks.play(robot, [0, 1], session_id="fixed") == ["new", "kept"]
+        server.hang_up(robot)
+        if run == 1:
+            server.stop()
+            server = serve(state_dir=tmp_path)
 
 
 def test_sim_evals(droid, stock_client):
@@ -72,7 +97,7 @@ def test_sim_evals(droid, stock_client):
             state = {key: request[key].astype(np.float32) for key in (JOINTS, GRIPPER)}
             sent = {RIGHT: boxed[LEFT], WRIST: boxed[WRIST], **state, "prompt": request["prompt"]}
             restored = {key: image_tools.resize_with_pad(frame[49:175], 180, 320) for key, frame in boxed.items()}
-            expected = clean.ask(request | restored | {RIGHT: np.zeros_like(request[RIGHT])})
+            expected = clean.ask(request | restored | {RIGHT: np.zeros_like(request[RIGHT]), "reset": True})
             np.testing.assert_array_equal(stock_client.infer(sent)["actions"], expected["actions"])
 
 
@@ -128,7 +153,7 @@ def test_robolab_and_isaaclab_arena(droid):
     """Arena offers compression and keeps websockets' limit of 1 MiB. Both can send their second camera black."""
     dark = [request | {RIGHT: np.zeros_like(request[RIGHT])} for request in SINGLE.requests[:3]]
     with droid.robot() as alone:
-        expected = [alone.ask(request)["actions"] for request in dark]
+        expected = [alone.ask(request | {"env_id": 0})["actions"] for request in dark]
     with droid.robot(compression="deflate", max_size=1 << 20) as robot:
         assert not robot.socket.protocol.extensions
         first, second = fresh_id(), fresh_id()
@@ -212,7 +237,7 @@ def test_a_reset_by_env_id_ends_that_environments_session_however_it_is_named(dr
 def test_reset_beside_an_observation_starts_that_session_over(droid, chunks, keys):
     with droid.robot() as robot:
         SINGLE.play(robot, [0], env_id="bystander")
-        SINGLE.play(robot, [0, 1], **keys)
+        chunks.play(robot, [0, 1], **keys)
         assert chunks.play(robot, [0], reset=np.True_, **keys) == ["new"]
         assert chunks.play(robot, [1], reset=False, **keys) == SINGLE.play(robot, [1], env_id="bystander") == ["kept"]
         assert "'reset' is 'yes'" in robot.refused(chunks.requests[0] | keys | {"reset": "yes"})
@@ -221,25 +246,30 @@ def test_reset_beside_an_observation_starts_that_session_over(droid, chunks, key
             assert chunks.play(robot, [2], **keys) == ["rebuilt"]
 
 
-def test_a_session_that_looks_like_several_is_warned_of_once(serve, chunks, caplog):
-    server, first = serve("demo", steps="0"), chunks.requests[0] | {JOINTS: np.zeros(7)}
+def test_one_session_id_with_two_env_ids_is_two_sessions(serve, chunks, tmp_path):
+    first, second = ({"session_id": "run", "env_id": number} for number in (0, 1))
+    server = serve(state_dir=tmp_path)
     robot = server.robot()
-    for moved in (0, 0.1, 0.2):
-        robot.ask(first | {JOINTS: first[JOINTS] + moved, GRIPPER: [moved * 5]})
-    for moved in (0, 1):  # with an id, a jump is the robot's own business
-        robot.ask(first | {JOINTS: first[JOINTS] + moved, "session_id": "named", "env_id": 0})
-    assert "--history off" not in caplog.text and "env_id" not in caplog.text
-    for moved in (1.2, 0, 1.2):
-        robot.ask(first | {JOINTS: first[JOINTS] + moved})
-    robot.ask(first | {"session_id": "named", "env_id": 1})
-    assert caplog.text.count("--history off") == caplog.text.count("'env_id' changes") == 1
+    for call in range(2):
+        chunks.play(robot, [call], **first), SINGLE.play(robot, [call], **second)
+    server.stop()
+
+    server = serve(state_dir=tmp_path)
+    robot = server.robot()
+    assert chunks.play(robot, [2], **first) == SINGLE.play(robot, [2], **second) == ["rebuilt"]
+    robot.reset(**second)
+    assert (chunks.play(robot, [3], **first), SINGLE.play(robot, [0], **second)) == (["kept"], ["new"])
+    robot.reset(session_id="run")
+    assert not [*tmp_path.iterdir()]
+    chunks.play(robot, [0], **first), SINGLE.play(robot, [0], **second)
+    assert server.json("/v1/sessions/run", "DELETE") and not [*tmp_path.iterdir()]
 
 
 def test_a_loader_that_warms_up_with_zeros_is_served_under_state_check_warn(serve, droid, chunks, caplog):
     far = chunks.requests[0] | {JOINTS: np.full(7, 45.0)}
     assert "--state-check warn" in droid.robot().refused(far)
     caplog.clear()
-    robot = serve(state_check="warn", steps="0").robot()
+    robot = serve(state_check="warn", steps="0").robot("/?history=on")
     assert [robot.ask(far)["session"]["step"] for _ in range(2)] == [1, 2]
     assert caplog.text.count("seen in training") == 1
     assert "finite" in robot.refused(far | {JOINTS: np.full(7, 1e300)})

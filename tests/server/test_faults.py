@@ -11,7 +11,7 @@ import torch
 
 from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from dreamserve_dreamzero.nn.passes import Passes
 from dreamserve_wan.vae import Vae
 from tests.support.episodes import DROID, episode
@@ -187,7 +187,7 @@ def with_a_trap(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
     with serve_process(DROID, prelude=with_a_trap(tmp_path)) as server:
         running, queued, idle = server.robot(), server.robot(), server.robot()

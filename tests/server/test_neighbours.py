@@ -18,7 +18,7 @@ from websockets.exceptions import ConnectionClosed
 
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.pictures import Encoded
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support import rude
 from tests.support.episodes import DROID, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE, compressed

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from dreamserve.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
 from tests.support.episodes import DROID, episode
@@ -42,6 +42,13 @@ def test_any_order(serve):
                 self.sockets[name] = server.robot()
             return self.sockets[name]
 
+        def make_way_for(self, name):
+            """Or its new episode would be refused."""
+            running = sorted(self.stepped & self.histories.keys())
+            if name not in self.histories and len(running) == MAX_SESSIONS:
+                assert "no room" in self.socket(name).refused(self.request(name, 0))
+                self.disconnect(name), self.disconnect(running[0])
+
         def request(self, name, choice):
             return OBSERVATIONS[choice] | {"session_id": name, "never a retry": next(nonces)}
 
@@ -67,6 +74,7 @@ def test_any_order(serve):
 
         @rule(name=NAMES, choice=CHOICES, times=st.integers(1, 3))
         def step(self, name, choice, times):
+            self.make_way_for(name)
             for _ in range(times):
                 self.socket(name).send(self.request(name, choice))
                 self.check_reply(name, choice)
@@ -82,6 +90,7 @@ def test_any_order(serve):
             self.socket(name).reset(session_id=name)
             self.histories.pop(name, None)
             self.lost.discard(name)
+            self.stepped.discard(name)
 
         @rule(name=NAMES)
         def disconnect(self, name):
@@ -105,6 +114,7 @@ def test_any_order(serve):
 
         @rule(name=NAMES, choice=CHOICES)
         def failure(self, name, choice):
+            self.make_way_for(name)
             gate.fault = lambda outcome: 1 / 0
             self.socket(name).send(self.request(name, choice))
             self.sockets[name].error(1011)
@@ -117,6 +127,7 @@ def test_any_order(serve):
             event=st.sampled_from(["closes", "closes and is reset", "other resets"]),
         )
         def during_a_step(self, name, choice, other, event):
+            self.make_way_for(name)
             gate.hold(self.socket(name), self.request(name, choice))
             if event == "other resets":
                 if other != name:

@@ -22,18 +22,26 @@ def test_sessions_go_by_last_use_but_for_each_open_connections_newest(serve, chu
     assert ids(server) == {"waits", "arm", "finished"} and server.blocks_held() == 2 + 6 + 2
 
 
-def test_a_session_with_a_step_queued_is_not_evicted(serve, chunks):
-    server = serve(max_sessions=1)
-    gate, old, new = Gate(server), server.robot(), server.robot()
-    chunks.play(old, [0], session_id="old")
-    gate.hold(new, chunks.requests[0])
-    old.send(chunks.requests[1] | {"session_id": "old"})
-    wait_for(lambda: server.status()["queue"]["waiting"])
+def test_with_no_disk_the_new_episode_is_refused_and_the_running_ones_go_on(serve, chunks):
+    server = serve(max_sessions=2)
+    gate, named, unnamed = Gate(server), server.robot(), server.robot()
+    chunks.play(named, [0], session_id="arm")
+    gate.hold(unnamed, chunks.requests[0])
+    assert "which fill --max-sessions" in server.robot().refused(chunks.requests[0])
     gate.open()
-    assert chunks.check(1, old.receive())["session"]["history"] == "kept"
-    chunks.check(0, new.receive())
-    assert ids(server) == {"old"}
-    assert chunks.play(new, [0]) == ["lost"]  # an unnamed session is told too
+    chunks.check(0, unnamed.receive())
+    assert chunks.play(named, [1], session_id="arm") == chunks.play(unnamed, [1]) == ["kept"]
+    assert chunks.play(named, [0], session_id="its next episode") == ["new"]
+    assert server.status()["refusals"] == {"capacity": 1}
+
+
+def test_a_running_session_with_no_id_waits_on_disk_until_its_socket_closes(serve, chunks, tmp_path):
+    server = serve(max_sessions=1, state_dir=tmp_path)
+    robots = [server.robot() for _ in range(3)]
+    assert [chunks.play(robot, [call])[0] for call in range(2) for robot in robots] == ["new"] * 3 + ["rebuilt"] * 3
+    for robot in robots:
+        server.hang_up(robot)
+    wait_for(lambda: not [*tmp_path.iterdir()])
 
 
 def test_only_so_many_evictions_are_remembered(serve, chunks, monkeypatch):

@@ -15,7 +15,7 @@ from dreamserve.sessions import journal_file, store
 from tests.support.episodes import DATA, DROID
 from tests.support.killing import survive_kills
 from tests.support.robots import PATIENCE
-from tests.support.servers import file_of, serving, wait_for
+from tests.support.servers import file_of, raising, serving, wait_for
 
 
 def make_read_only(patch):
@@ -58,6 +58,43 @@ def test_a_restart_keeps_named_sessions_and_answers_a_retry(tmp_path, chunks):
         robot.reset()
         assert not [*folder.iterdir()]
         assert chunks.play(robot, [0], session_id=name) == ["new"]
+
+
+def test_a_restart_costs_no_history_with_no_flag(chunks, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with serving(DROID, state_dir=None) as server, serving(DROID, state_dir=None) as beside_it:
+        chunks.play(server.robot(), [0, 1], session_id="arm")
+        assert chunks.play(beside_it.robot(), [0], session_id="arm") == ["new"]
+    port = server.url.rpartition(":")[2]
+    assert file_of(tmp_path / "dreamserve" / f"port-{port}", "arm").exists()
+    with serving(DROID, port=port, state_dir="none") as server:
+        assert chunks.play(server.robot(), [0], session_id="arm") == ["new"] and server.status()["state_dir"] is None
+    with serving(DROID, port=port, state_dir=None) as server:
+        assert chunks.play(server.robot(), [2], session_id="arm") == ["rebuilt"]
+
+
+def test_the_default_folder_takes_a_tenth_of_the_disk_and_finished_episodes_go_first(serve, chunks, monkeypatch):
+    monkeypatch.setattr(Folder, "free_bytes", lambda folder: 11_000_000 - folder.used)  # for four files of 243 KB
+    server = serve(state_dir=None, steps="0")
+    away, evaluation, folder = server.robot(), server.robot(), server.engine.store.path
+    away.ask(chunks.requests[0] | {"session_id": "away"})
+    server.hang_up(away)
+    for name in "aabbccddee":
+        evaluation.ask(chunks.requests[0] | {"session_id": name, "prompt": name * 2, "n": os.urandom(4)})
+    assert server.status()["state_dir"]["budget_bytes"] == 1_100_000 >= server.status()["state_dir"]["bytes"]
+    assert [file_of(folder, name).exists() for name in ("away", "a", "e")] == [True, False, True]
+
+
+def test_no_connected_robots_file_is_deleted_and_the_new_episode_is_refused(serve, chunks, tmp_path):
+    server = serve(state_dir=tmp_path, max_sessions=1, state_budget="800KB")  # three files of 243 KB
+    robots = {name: server.robot() for name in "abc"}
+    for name, robot in robots.items():
+        chunks.play(robot, [0], session_id=name)
+    assert "fill --state-budget" in server.robot().refused(chunks.requests[0] | {"session_id": "d"})
+    for name, robot in robots.items():
+        assert chunks.play(robot, [1], session_id=name) == ["rebuilt"]
+    robots["a"].reset(), robots["b"].reset()
+    assert chunks.play(server.robot(), [0], session_id="d") == ["new"]
 
 
 def test_a_format_1_file_opens(serve, chunks, tmp_path):
@@ -141,28 +178,46 @@ def test_the_budget_drops_the_oldest_but_never_a_live_session_or_a_strangers_fil
     assert chunks.play(live, [0], session_id="a") == ["lost"]
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_serving_goes_on_when_the_disk_fails_and_saving_resumes(evicted, chunks, monkeypatch, caplog, code):
+def fill_the_disk(patch):
+    patch.setattr(os, "fsync", raising(OSError(errno.ENOSPC, "full")))
+
+
+def test_serving_goes_on_when_the_disk_is_full_and_saving_resumes(evicted, chunks, monkeypatch, caplog):
     server, robot, file = evicted
-
-    def fail(*_, **__):
-        raise OSError(code, os.strerror(code))
-
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fail) if code == errno.ENOSPC else make_read_only(patch)
+        fill_the_disk(patch)
         assert chunks.play(robot, [1, 2], session_id="arm") == ["rebuilt", "kept"]
-        stored = server.status()["state_dir"]
-        assert (stored["failures"], stored["error"]) == (2, os.strerror(code)) and caplog.text.count(
-            "cannot write"
-        ) == 1
-        assert server.http("/health")[0] == 200 and file.exists() == (code == errno.EROFS)
-        # The file of its first step must not pass for its history.
-        chunks.play(robot, [0])
-        assert chunks.play(robot, [0], session_id="arm") == ["lost"]
+        assert server.status()["state_dir"]["error"] == "full" and caplog.text.count("cannot write") == 1
+        assert server.http("/health")[0] == 200 and not file.exists()  # which would be behind its robot
+        assert "fill --max-sessions" in server.robot().refused(chunks.requests[0])
 
-    chunks.play(robot, [1], session_id="arm")
-    assert journal_file.decode(file.read_bytes()).result.journal.step == 2
-    assert server.status()["state_dir"]["error"] is None and [*file.parent.iterdir()] == [file]
+    assert chunks.play(robot, [3], session_id="arm") == ["kept"]
+    assert journal_file.decode(file.read_bytes()).result.journal.step == 4
+    assert server.status()["state_dir"]["error"] is None
+
+
+def test_a_session_that_missed_a_save_is_saved_at_a_clean_stop(serve, chunks, tmp_path, monkeypatch):
+    server = serve(state_dir=tmp_path)
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch)
+        chunks.play(server.robot(), [0, 1], session_id="arm")
+    server.stop()
+    assert chunks.play(serve(state_dir=tmp_path).robot(), [2], session_id="arm") == ["rebuilt"]
+
+
+def test_a_read_only_folder_fails_steps_and_resets_so_no_file_is_behind_its_robot(serve, chunks, tmp_path, monkeypatch):
+    server = serve(state_dir=tmp_path)
+    chunks.play(robot := server.robot(), [0], session_id="arm")
+    chunks.play(other := server.robot(), [0], session_id="other")
+    with monkeypatch.context() as patch:
+        make_read_only(patch)
+        robot.send(chunks.requests[1] | {"session_id": "arm"})
+        assert "neither replaced nor removed" in robot.error(1011)
+        other.send({"endpoint": "reset"})
+        assert "cannot be removed" in other.error(1011)
+        assert chunks.play(server.robot(), [0, 1], session_id="has no file") == ["new", "kept"]
+        server.stop()
+    assert chunks.play(serve(state_dir=tmp_path).robot(), [1, 2], session_id="arm") == ["rebuilt", "kept"]
 
 
 def test_the_reply_waits_for_the_disk_and_the_worker_does_not(serve, chunks, tmp_path, monkeypatch):
@@ -176,17 +231,6 @@ def test_the_reply_waits_for_the_disk_and_the_worker_does_not(serve, chunks, tmp
     may_finish.set()
     chunks.check(0, named.receive())
     assert file_of(tmp_path, "arm").exists()
-
-
-def test_a_file_that_fell_behind_is_deleted_at_the_stop(chunks, tmp_path, monkeypatch):
-    with serving(DROID, state_dir=tmp_path) as server:
-        robot = server.robot()
-        chunks.play(robot, [0], session_id="arm")
-        with monkeypatch.context() as patch:
-            make_read_only(patch)
-            chunks.play(robot, [1], session_id="arm")
-        assert file_of(tmp_path, "arm").exists()
-    assert not file_of(tmp_path, "arm").exists()
 
 
 def test_saving_resumes_when_the_folder_is_removed(evicted, chunks):

@@ -20,12 +20,13 @@ import pytest
 from dreamserve.errors import StepError
 from dreamserve.folder import Folder
 from dreamserve.sessions import array_file, journal_file
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.journal_file import Damaged, Progress, SavedSession
 from dreamserve.sessions.store import SessionStore
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.table import Standing
 from dreamserve.step import Journal, StepResult
-from tests.sessions.test_durable import file_of, make_read_only
 from tests.support.episodes import DATA
+from tests.support.servers import file_of, raising
 
 PICTURES, LATENTS, WINDOW = 300_000, 10_000, 4
 
@@ -74,7 +75,7 @@ class Store:
 
     def save(self, *steps):
         for saved in steps:
-            dropped = self.call("save", name := saved.result.session_id, saved, {key_of(name)})
+            dropped = self.call("save", saved.result.session_id, saved, lambda key: Standing.AWAY)
         return dropped
 
     def load(self, name="arm"):
@@ -224,7 +225,7 @@ def test_damage_to_the_arrays_and_their_substitution_are_found(tmp_path):
         whole, (layout,) = arrays.read_bytes(), store.store._layouts.values()
         places = [extent.offset + extent.size - 1 for extent in layout.extents()]
         flipped = [whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :] for place in places]
-        for content in (b"", whole[:-1], older[1], files_of(tmp_path, "another")[1].read_bytes(), *flipped):
+        for content in (b"", whole[: max(places)], older[1], files_of(tmp_path, "another")[1].read_bytes(), *flipped):
             arrays.write_bytes(content)
             with pytest.raises(Damaged, match="checksum of its arrays"):
                 store.load()
@@ -267,19 +268,15 @@ def test_the_budget_counts_both_files_and_drops_both(tmp_path):
         assert not [*tmp_path.iterdir()] and store.counts_exactly()
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_after_a_failing_disk_no_earlier_step_passes_for_the_last_and_saving_resumes(tmp_path, monkeypatch, code):
-    def fail(*_):
-        raise OSError(code, os.strerror(code))
-
+def test_after_a_full_disk_no_earlier_step_passes_for_the_last_and_saving_resumes(tmp_path, monkeypatch):
     steps = first(4)
     with Store(tmp_path) as store:
         store.save(*steps[:2])
         with monkeypatch.context() as patch:
-            patch.setattr(array_file.Update, "write", fail) if code == errno.ENOSPC else make_read_only(patch)
+            patch.setattr(array_file.Update, "write", raising(OSError(errno.ENOSPC, "full")))
             store.save(steps[2])
-            assert store.load() is None and store.store.status()["error"] == os.strerror(code)
-            assert len(os.listdir(tmp_path)) == 2 * (code == errno.EROFS) and store.counts_exactly()
+            assert store.load() is None and store.store.status()["error"] == "full"
+            assert not os.listdir(tmp_path) and store.counts_exactly()
         store.save(steps[3])
         assert is_same(store.load(), steps[3]) and store.counts_exactly() and store.store.status()["error"] is None
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
 

@@ -18,6 +18,7 @@ from dreamserve.engine.worker import Worker
 from dreamserve.hub import Downloads
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.openpi import read_request
+from dreamserve.protocol.step_request import Defaults
 from dreamserve.runner.blocks import block_need
 from dreamserve.runner.start import load_runner
 from dreamserve.sessions.owner import SessionOwner
@@ -97,7 +98,8 @@ def run_alone(runner, messages):
 
     async def play():
         owner = SessionOwner()
-        results = [await engine.step(owner, read_request(pack(message), runner.policy)[0]) for message in messages]
+        requests = (read_request(pack(message), runner.policy, Defaults(history=True))[0] for message in messages)
+        results = [await engine.step(owner, request) for request in requests]
         runner.pool.release(results[-1].journal.episode)
         return [result.actions for result in results]
 

@@ -15,6 +15,7 @@ _FORKS.set_forkserver_preload(["dreamserve.bench.suite", "dreamserve_dreamzero.u
 def _run(arguments, stdout, stderr, prelude):
     for descriptor, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     gc.freeze()
     exec(textwrap.dedent(prelude), {})
     from dreamserve.cli import main

@@ -20,7 +20,7 @@ from dreamserve.runner import start
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.transport import Peer
-from dreamserve.sessions.table import key_of
+from dreamserve.sessions.ids import key_of
 from tests.support.forking import ForkedCommand
 from tests.support.memos import with_shared_weights
 from tests.support.robots import PATIENCE, Robot
@@ -37,9 +37,9 @@ def wait_for(condition, patience=PATIENCE):
 
 
 def make_config(model, **settings):
-    """From values as they would be typed after the flags."""
-    typed = {name: value if isinstance(value, list) else str(value) for name, value in settings.items()}
-    return load_config({"model": str(model), "port": "0", "device": "cpu"} | typed)
+    """From values as they would be typed after the flags. None asks for the product's own default."""
+    settings = {"model": model, "port": 0, "device": "cpu", "state_dir": "none"} | settings
+    return load_config({name: v if isinstance(v, list) else str(v) for name, v in settings.items() if v is not None})
 
 
 class Running:
@@ -111,10 +111,11 @@ def serving(model, *, wait=True, warm_up=False, patience=PATIENCE, **settings):
     """
     config = make_config(model, **settings)
     listener = reserve_port(config)
+    port = listener.getsockname()[1]
     if warm_up or config.compile or config.device != ("cpu",):
-        engine = make_engine(config)
+        engine = make_engine(config, port=port)
     else:
-        engine = make_engine(config, with_shared_weights(config) if wait else None)
+        engine = make_engine(config, with_shared_weights(config) if wait else None, port)
         engine.backend._start_runner = partial(start_cold, engine)
     server = Server(engine, listener)
     running = Running(server.url, config.api_key)

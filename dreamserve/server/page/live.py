@@ -11,13 +11,14 @@ from dreamserve.server.page.routes import page_routes
 from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk
 from dreamserve.server.page.timeline import KeptStep, Track
 from dreamserve.server.service import Service
-from dreamserve.sessions.table import Session, key_of
+from dreamserve.sessions.ids import key_of
+from dreamserve.sessions.table import Session
 
 _LATENCY_BARS = 240
 
 
-def live_routes(service: Service) -> APIRouter:
-    router = page_routes(_LiveSource(service), locked=service.engine.config.api_key is not None)
+def live_routes(service: Service, lock: str | None) -> APIRouter:
+    router = page_routes(_LiveSource(service), lock)
 
     @router.post("/data/sessions/{key}/video", status_code=204)
     async def ask_for_video(key: str) -> None:

@@ -14,6 +14,7 @@ _FILES = {path.name: path for path in (Path(__file__).parents[1] / "ui").iterdir
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
+    "Referrer-Policy": "no-referrer",  # its address may hold the token
 }
 
 
@@ -30,7 +31,8 @@ class Source(Protocol):
     async def video(self, key: str, step: int | None) -> bytes | None: ...
 
 
-def page_routes(source: Source, locked: bool) -> APIRouter:
+def page_routes(source: Source, lock: str | None) -> APIRouter:
+    """`lock` is what the page must ask for, if anything."""
     router = APIRouter(prefix="/ui")
 
     @router.get("")
@@ -41,8 +43,8 @@ def page_routes(source: Source, locked: bool) -> APIRouter:
     @router.get("/setup.js")
     async def setup() -> Response:
         """Lets the page ask for the key before it makes a request that would fail."""
-        flags = {"locked": locked, "recorded": source.recorded}
-        script = "".join(f"export const {name} = {str(flag).lower()};\n" for name, flag in flags.items())
+        flags = {"lock": lock, "recorded": source.recorded}
+        script = "".join(f"export const {name} = {json.dumps(flag)};\n" for name, flag in flags.items())
         return Response(script, media_type="text/javascript", headers=_PAGE_HEADERS)
 
     @router.get("/{name}")

@@ -15,8 +15,8 @@ from dreamserve.policy import Adapter
 from dreamserve.recording.entries import pose_of
 from dreamserve.robot import Robot
 from dreamserve.server.page.steps import Still, lateness
+from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import key_of
 from dreamserve.step import StepRequest, StepResult
 
 MAX_STEPS, MAX_BYTES = 2048, 128 << 20

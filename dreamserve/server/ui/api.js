@@ -12,6 +12,14 @@ export const apiKey = {
   forget: () => sessionStorage.removeItem(KEY_ITEM),
 };
 
+// The link in the server's log holds the token. It leaves the address bar, where it would be passed on by accident.
+const address = new URL(location);
+if (address.searchParams.has("token")) {
+  apiKey.set(address.searchParams.get("token"));
+  address.searchParams.delete("token");
+  history.replaceState(null, "", address);
+}
+
 async function request(path, query = {}, method = "GET", signal = AbortSignal.timeout(PATIENCE_MS)) {
   const key = apiKey.get();
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));

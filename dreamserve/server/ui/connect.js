@@ -1,8 +1,9 @@
 // How to connect a robot, with a client written for this server's address, and this model's inputs and dialect.
 
 import { $, setText } from "/ui/dom.js";
-import { locked } from "/ui/setup.js";
+import { lock } from "/ui/setup.js";
 
+const locked = lock === "API key"; // robots need no token
 const url = location.origin.replace(/^http/, "ws");
 const PROMPT = '"Pick up the red block"';
 

@@ -11,7 +11,7 @@ import { showPools } from "/ui/pool.js";
 import { showPrediction } from "/ui/prediction.js";
 import { onSelection, select, selection } from "/ui/selection.js";
 import { liveFirst, showSessions } from "/ui/sessions.js";
-import { locked, recorded } from "/ui/setup.js";
+import { lock, recorded } from "/ui/setup.js";
 import { showRecordings, showStatus, showUnreachable } from "/ui/status.js";
 import { askForKey } from "/ui/unlock.js";
 
@@ -77,7 +77,7 @@ onSelection(() => {
 document.addEventListener("visibilitychange", () => wake());
 document.body.classList.toggle("recorded", recorded);
 
-if (locked && !apiKey.get()) await askForKey();
+if (lock && !apiKey.get()) await askForKey();
 while (true) {
   try {
     await poll();

@@ -1,14 +1,19 @@
 import { apiKey } from "/ui/api.js";
 import { $ } from "/ui/dom.js";
+import { lock } from "/ui/setup.js";
 import { showHealth } from "/ui/status.js";
 
 const POSSIBLE_KEY = /^[!-~]+$/; // the server accepts no others, and a header could not carry them
-const WRONG = "That key is wrong.";
+const WRONG = `That ${lock === "token" ? "token" : "key"} is wrong.`;
 
 /** Shows the form in place of the page, until a key is entered. A key held until now counts as refused. */
 export async function askForKey() {
   const form = $("#unlock");
   showHealth("Locked");
+  if (lock === "token") {
+    form.querySelector("h2").textContent = "This server needs the token that it printed in its log";
+    $("#key").placeholder = $("#key").ariaLabel = "Token";
+  }
   $("#key-error").textContent = apiKey.get() ? WRONG : "";
   apiKey.forget();
   $("main").hidden = $("#unreachable").hidden = true;
