@@ -345,7 +345,7 @@ class Sessions:
         if table.standing(key) is Standing.RUNNING:  # it takes the place of that one
             return
         if store and not store.is_failing:
-            if store.has_room(stays_running):
+            if store.has_room(filter(stays_running, table.claims)):
                 return
             if named:
                 raise Refusal(f"{_NO_ROOM}, whose files fill --state-budget; {_ROOM_REMEDY}", "capacity")

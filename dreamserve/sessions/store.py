@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -88,11 +88,11 @@ class SessionStore:
     def keys(self) -> list[str]:
         return [name.removesuffix(_SUFFIX) for name in list(self._folder.sizes)]
 
-    def has_room(self, is_running: Callable[[str], bool]) -> bool:
+    def has_room(self, running: Iterable[str]) -> bool:
         """For one more session, as large as the largest that is running, once all that may go have gone."""
         if 2 * self._folder.used <= self._folder.budget:
             return True
-        sizes = [size for name, size in list(self._folder.sizes.items()) if is_running(name.removesuffix(_SUFFIX))]
+        sizes = [self._folder.sizes.get(key + _SUFFIX, 0) for key in running]
         return sum(sizes) + max(sizes, default=0) <= self._folder.budget
 
     def status(self) -> dict[str, Any]:
