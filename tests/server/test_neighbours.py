@@ -194,4 +194,4 @@ def test_a_step_at_the_budget_looks_only_at_the_files_that_it_drops(serve, chunk
     folder = server.engine.store._folder
     folder.sizes = Counting(folder.sizes)
     chunks.play(server.robot(), [0], session_id="arm")
-    assert server.status()["state_dir"]["dropped"] == 3 and len(looked_at) == 4
+    assert server.status()["state_dir"]["dropped"] == 3 == len(looked_at)
