@@ -4,7 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dreamserve.local import LocalPolicy
+    from dreamserve.server.local import LocalPolicy
 
 __all__ = ["load"]
 
@@ -16,11 +16,11 @@ def load(model: "str | PathLike[str]", **settings: Any) -> "LocalPolicy":
         actions = policy.infer(observation)["actions"]
     """
     from dreamserve.config import settings_from_python
-    from dreamserve.environment import keep_compiled_code
+    from dreamserve.loading.home import keep_compiled_code
 
     config = settings_from_python(model, settings)
     keep_compiled_code()
 
-    from dreamserve.local import LocalPolicy
+    from dreamserve.server.local import LocalPolicy
 
     return LocalPolicy(config)

@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from dreamserve.errors import StartupError, one_line
-from dreamserve.hub import Repository, open_repository
+from dreamserve.loading.hub import Repository, open_repository
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dreamserve.environment import user_folder
 from dreamserve.errors import one_line
+from dreamserve.loading.home import user_folder
 
 log = logging.getLogger(__name__)
 

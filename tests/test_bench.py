@@ -9,8 +9,8 @@ import pytest
 from dreamserve.bench.report import format_report
 from dreamserve.bench.robots import run_robot
 from dreamserve.bench.suite import run_suite
-from dreamserve.families import open_model
-from dreamserve.runner.known_gpus import KNOWN_GPUS
+from dreamserve.loading.families import open_model
+from dreamserve.planning.known_gpus import KNOWN_GPUS
 from dreamserve.runner.runner import Runner
 from dreamserve_dreamzero import model
 from dreamserve_lingbot.robot import embodiment

@@ -11,10 +11,10 @@ import huggingface_hub
 import pytest
 from filelock import FileLock
 
-from dreamserve import hub as our_hub
-from dreamserve.commands.plan import plan as print_plan
+from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
-from dreamserve.families import open_model as open_with_downloads
+from dreamserve.loading import hub as our_hub
+from dreamserve.loading.families import open_model as open_with_downloads
 from dreamserve_dreamzero.policy import DreamZeroPolicy
 from tests.support import lingbot
 from tests.support.checkpoints import copy_checkpoint, editing_tensors, open_model

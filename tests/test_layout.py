@@ -13,21 +13,22 @@ import pytest
 
 from tests.support.episodes import ROOT
 
-# Each part may import only those in later rows.
+# Each part may import only those in later rows. A file that is named here has that place, and not its folder's.
 LAYERS = [
     {"__main__"},
     {"cli", "__init__"},
-    {"commands"},
-    {"bench", "local", "evaluation"},
-    {"server", "launch"},
+    {"bench", "evaluation"},
+    {"server"},
+    {"page"},
     {"fleet"},
     {"engine"},
-    {"recording", "sessions", "runner"},
-    {"protocol", "families"},
-    {"step", "config", "folder", "video", "choices"},
+    {"recording", "planning.dry_run", "planning.estimate"},
+    {"sessions", "runner"},
+    {"protocol", "planning", "loading.families"},
+    {"config", "choices", "video"},
     {"checkpoint", "policy"},
-    {"hub", "robot", "recipe"},
-    {"errors", "units", "parsers", "events", "environment"},
+    {"loading", "robot", "recipe"},
+    {"errors", "units", "parsers"},
 ]
 FOR_FAMILIES = {"policy", "robot", "recipe", "checkpoint", "errors", "choices"}
 
@@ -53,18 +54,22 @@ def import_graph():
 
 def test_imports_run_one_way_and_never_in_a_circle():
     graph, depth = import_graph(), {part: row for row, parts in enumerate(LAYERS) for part in parts}
-    assert "dreamserve.launch" in graph["dreamserve.commands.serve"]  # a lazy import
+    assert "dreamserve.server.launch" in graph["dreamserve.cli.serve"]  # a lazy import
     graphlib.TopologicalSorter(graph).prepare()
+
+    def part_of(module):
+        path = module.partition(".")[2]
+        return path if path in depth else path.partition(".")[0]
+
     for module, imported in graph.items():
-        package, part = module.split(".")[:2]
-        for other_package, other_part in (other.split(".")[:2] for other in imported):
+        package, part = module.partition(".")[0], part_of(module)
+        for other in imported:
+            other_package, other_part = other.partition(".")[0], part_of(other)
             if package == "dreamserve":
                 allowed = other_package == package and (part == other_part or depth[other_part] > depth[part])
             else:
-                allowed = other_package in (package, "dreamserve_wan") or (
-                    other_package == "dreamserve" and other_part in FOR_FAMILIES
-                )
-            assert allowed, f"{module} imports {other_package}.{other_part}"
+                allowed = other_package in (package, "dreamserve_wan") or other_part in FOR_FAMILIES
+            assert allowed, f"{module} imports {other}"
 
 
 @pytest.mark.slow

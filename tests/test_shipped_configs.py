@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from dreamserve.config import load_config
-from dreamserve.families import open_model
+from dreamserve.loading.families import open_model
+from dreamserve.planning.known_gpus import KNOWN_GPUS
+from dreamserve.planning.machine import missing_units, named_gpus
+from dreamserve.planning.plan import make_plan
 from dreamserve.recipe import defaults
-from dreamserve.runner.known_gpus import KNOWN_GPUS
-from dreamserve.runner.machine import missing_units, named_gpus
-from dreamserve.runner.plan import make_plan
 from tests.support.episodes import ROOT
 
 DROID, ROBOTWIN = "GEAR-Dreams/DreamZero-DROID", "robbyant/lingbot-va-posttrain-robotwin"

@@ -11,9 +11,9 @@ import torch
 
 from dreamserve.bench.spread import spread
 from dreamserve.policy import Arrays
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.sample_episode import SampleStep, walk_window
-from dreamserve.step import Journal, StepResult
 
 
 def _execute(runner: Runner, step: SampleStep, filled: bool = True) -> StepResult:

@@ -16,14 +16,14 @@ from dreamserve.config import Config
 from dreamserve.engine.engine import VERSION, Engine
 from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
-from dreamserve.families import OpenedModel, open_model
-from dreamserve.launch import make_engine
+from dreamserve.loading.families import OpenedModel, open_model
+from dreamserve.planning.dry_run import count_model
+from dreamserve.planning.estimate import NoEstimate, estimate, estimate_figures
+from dreamserve.planning.plan import Plan
 from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
-from dreamserve.runner.dry_run import count_model
-from dreamserve.runner.estimate import NoEstimate, estimate, estimate_figures
-from dreamserve.runner.plan import Plan
 from dreamserve.runner.runner import Runner
+from dreamserve.server.launch import make_engine
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from dreamserve.engine.scheduler import ScheduledStep, Scheduler
 from dreamserve.errors import Dropped, StartupError, StepError
 from dreamserve.policy import Adapter, Policy, Request
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.runner.blocks import PoolState, block_need
-from dreamserve.step import Journal, StepResult
 
 T = TypeVar("T")
 

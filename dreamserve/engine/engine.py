@@ -12,13 +12,13 @@ from typing import Any
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
 from dreamserve.errors import Dropped, StartupError, StepError
-from dreamserve.families import OpenedModel
+from dreamserve.loading.families import OpenedModel
 from dreamserve.policy import Adapter
+from dreamserve.protocol.step import PRIORITIES, Journal, ResetRequest, StepRequest, StepResult
 from dreamserve.recording.recorder import Recorder
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.sessions import Sessions
 from dreamserve.sessions.store import open_store
-from dreamserve.step import PRIORITIES, Journal, ResetRequest, StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)

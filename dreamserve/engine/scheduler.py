@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from dreamserve.errors import Dropped, StepError
 from dreamserve.policy import BlockNeed, Request
-from dreamserve.step import Journal, StepResult
+from dreamserve.protocol.step import Journal, StepResult
 
 
 @dataclass(eq=False)

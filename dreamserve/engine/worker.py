@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from dreamserve.engine.backend import Backend, BackendStats
 from dreamserve.engine.scheduler import ScheduledStep
 from dreamserve.errors import DeviceLost, StartupError, StepError, one_line
+from dreamserve.planning.machine import free_device_memory
 from dreamserve.policy import Policy
-from dreamserve.runner.machine import free_device_memory
 from dreamserve.runner.runner import Interrupted, Runner
 from dreamserve.runner.second_rank import leave_group
 

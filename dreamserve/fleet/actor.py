@@ -13,15 +13,15 @@ import ray
 
 from dreamserve.config import Config
 from dreamserve.errors import DeviceLost
-from dreamserve.families import open_model
 from dreamserve.fleet.journals import HeldJournals, JournalChange
-from dreamserve.hub import Commits
+from dreamserve.loading.families import open_model
+from dreamserve.loading.hub import Commits
 from dreamserve.policy import Adapter, BlockNeed, Request
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.robot import Robot
 from dreamserve.runner.blocks import PoolState
 from dreamserve.runner.runner import Runner, WarmupTimings
 from dreamserve.runner.start import check_fit, start_runner
-from dreamserve.step import Journal, StepResult
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
 from dreamserve.errors import StartupError, one_line
-from dreamserve.families import OpenedModel, is_built_in
-from dreamserve.runner.gpus import refuse_unusable_gpu
+from dreamserve.loading.families import OpenedModel, is_built_in
+from dreamserve.planning.gpus import refuse_unusable_gpu
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dreamserve.policy import Arrays
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 
 
 @dataclass(frozen=True)

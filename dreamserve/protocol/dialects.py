@@ -7,9 +7,9 @@ from dreamserve.policy import Policy
 from dreamserve.protocol import lingbot, openpi
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.reply import ReplyForm
+from dreamserve.protocol.step import ResetRequest, StepRequest
 from dreamserve.protocol.step_request import Defaults
 from dreamserve.robot import Robot
-from dreamserve.step import ResetRequest, StepRequest
 
 
 class Dialect(Protocol):

@@ -16,6 +16,7 @@ from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions, read_frames
 from dreamserve.protocol.observation import Message, missing
 from dreamserve.protocol.reply import ReplyForm, session_map
+from dreamserve.protocol.step import EpisodePart, ResetRequest, StepRequest, StepResult
 from dreamserve.protocol.step_request import (
     Defaults,
     digest_of,
@@ -29,7 +30,6 @@ from dreamserve.protocol.step_request import (
 )
 from dreamserve.protocol.values import read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot
-from dreamserve.step import EpisodePart, ResetRequest, StepRequest, StepResult
 
 # How far outside its range an executed action may lie. The range leaves out 2% of training, and no chunk is clamped.
 _WIDTHS_OUTSIDE = 10

@@ -14,6 +14,7 @@ from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions
 from dreamserve.protocol.observation import Message, out_of_range, read_observation
 from dreamserve.protocol.reply import ReplyForm, session_map
+from dreamserve.protocol.step import ResetRequest, StepRequest, StepResult
 from dreamserve.protocol.step_request import (
     Defaults,
     digest_of,
@@ -25,7 +26,6 @@ from dreamserve.protocol.step_request import (
 )
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera, Robot, StateField
-from dreamserve.step import ResetRequest, StepRequest, StepResult
 
 
 @dataclass(frozen=True)

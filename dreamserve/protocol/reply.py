@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from dreamserve.step import StepResult
+from dreamserve.protocol.step import StepResult
 
 
 class ReplyForm(Protocol):

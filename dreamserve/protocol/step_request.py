@@ -14,10 +14,10 @@ from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of, unpack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.observation import Message
+from dreamserve.protocol.step import PRIORITIES, StepRequest
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
 from dreamserve.robot import Observation
-from dreamserve.step import PRIORITIES, StepRequest
 
 _ID_KEYS = ("session_id", "env_id")
 _EFFORT_PER_CHARACTER = 16 << 10  # cleaning text is slow, and a prompt of a thousand characters is no robot's

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from dreamserve.errors import one_line
-from dreamserve.folder import Folder
+from dreamserve.protocol.step import StepRequest, StepResult
 from dreamserve.recording.entries import FORMAT, KIND, plain_sampling, pose_of, sealed
 from dreamserve.recording.format import PATTERN
 from dreamserve.robot import Robot
-from dreamserve.step import StepRequest, StepResult
+from dreamserve.sessions.folder import Folder
 
 log = logging.getLogger(__name__)
 

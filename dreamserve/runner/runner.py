@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
+from dreamserve.planning.machine import use_device
+from dreamserve.planning.plan import Plan
 from dreamserve.policy import BlockNeed, Policy, Request
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.runner.blocks import BlockPool
 from dreamserve.runner.kv_cache import KVCache
-from dreamserve.runner.machine import use_device
-from dreamserve.runner.plan import Plan
 from dreamserve.runner.second_rank import SecondRank
 from dreamserve.runner.stopwatch import Stopwatch
-from dreamserve.step import Journal, StepResult
 
 log = logging.getLogger(__name__)
 

@@ -18,13 +18,13 @@ import torch.distributed as dist
 
 from dreamserve.config import Config
 from dreamserve.errors import CompileError, StartupError, one_line
-from dreamserve.families import open_model
-from dreamserve.hub import Commits
+from dreamserve.loading.families import open_model
+from dreamserve.loading.hub import Commits
+from dreamserve.planning.machine import inspect_machine, use_device
+from dreamserve.planning.plan import Plan
 from dreamserve.policy import Adapter, Arrays, Request
 from dreamserve.runner.blocks import Moves
 from dreamserve.runner.kv_cache import KVCache
-from dreamserve.runner.machine import inspect_machine, use_device
-from dreamserve.runner.plan import Plan
 
 _FLOW_ELEMENTS = 1 << 17  # about what crosses between the ranks after a pass
 

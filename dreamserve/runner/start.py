@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from dreamserve.config import Config
-from dreamserve.families import OpenedModel
+from dreamserve.loading.families import OpenedModel
+from dreamserve.planning.machine import inspect_machine
+from dreamserve.planning.plan import make_plan
 from dreamserve.policy import Policy
-from dreamserve.runner.machine import inspect_machine
-from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.second_rank import SecondRank
 from dreamserve.runner.warmup import warm_up

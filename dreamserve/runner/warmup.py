@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from dreamserve.errors import CompileError, StartupError, StepError
+from dreamserve.planning.plan import Plan
 from dreamserve.policy import Adapter, Arrays
-from dreamserve.runner.plan import Plan
+from dreamserve.protocol.step import Journal, StepResult, storable
 from dreamserve.runner.runner import Runner, WarmupTimings
 from dreamserve.runner.sample_episode import SampleStep, walk_window
-from dreamserve.step import Journal, StepResult, storable
 from dreamserve.units import format_bytes
 
 log = logging.getLogger(__name__)

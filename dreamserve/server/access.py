@@ -11,8 +11,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dreamserve.config import Config
-from dreamserve.events import Events
 from dreamserve.server.listener import is_loopback
+from dreamserve.sessions.events import Events
 
 _HEALTH_PATHS = ("/health", "/healthz")
 _OPEN_WITHOUT_A_TOKEN = ("/", "/v1/status", "/metrics")  # none of them names a session

@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from dreamserve.errors import StepError
+from dreamserve.page.live import live_routes
 from dreamserve.server.access import Access, lock_of, wants_a_page
 from dreamserve.server.connection import serve_robot
-from dreamserve.server.page.live import live_routes
 from dreamserve.server.service import Service
 
 
@@ -69,7 +69,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     @app.get("/v1/sessions")
     async def list_sessions() -> Response:
         newest_first = reversed(sessions.table.sessions.items())
-        return JSONResponse({"sessions": [service.describe_session(*item) for item in newest_first]})
+        return JSONResponse({"sessions": [sessions.describe(*item) for item in newest_first]})
 
     @app.delete("/v1/sessions")
     async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:
@@ -81,5 +81,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
             raise HTTPException(404, "there is no session with that id")
         return JSONResponse({"ended": [session_id]})
 
-    app.include_router(live_routes(service, lock_of(engine.config, token)))
+    app.include_router(
+        live_routes(engine, service.timeline, service.predictions, service.status, lock_of(engine.config, token))
+    )
     return app

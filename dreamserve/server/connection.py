@@ -10,19 +10,18 @@ from starlette.responses import PlainTextResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
-from dreamserve.events import StepName
 from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import dialect_of
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.reply import ReplyForm
+from dreamserve.protocol.step import PRIORITIES, ResetRequest, StepName, StepRequest
 from dreamserve.protocol.step_request import Defaults, read_ids, read_map, unknown_adapter
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER, Message, Peer
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import PRIORITIES, ResetRequest, StepRequest
 
 _BAD_REQUEST, _OUR_FAULT, _RESTARTING = 1008, 1011, 1012
 _TOO_LARGE, _NO_ROOM = 1009, 1013  # with which the transport closes by itself

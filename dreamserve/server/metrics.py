@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from dreamserve.step import StepResult
+from dreamserve.protocol.step import StepResult
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.53, 0.8, 1.0, 1.2, 1.4, 1.6, 2, 3, 5, 10, 30, 60)
 

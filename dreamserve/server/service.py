@@ -6,17 +6,16 @@ from typing import Any
 
 from dreamserve.engine.engine import Engine
 from dreamserve.errors import Dropped
+from dreamserve.page.predictions import Predictions
+from dreamserve.page.timeline import Timeline
+from dreamserve.protocol.step import StepRequest, StepResult
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder
 from dreamserve.server.intake import Intake
 from dreamserve.server.metrics import Metrics
-from dreamserve.server.page.predictions import Predictions
-from dreamserve.server.page.timeline import Timeline
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.order import in_episode
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.sessions.table import Session
-from dreamserve.step import StepRequest, StepResult
 
 
 class Service:
@@ -62,19 +61,3 @@ class Service:
         steps = stats["steps"] | {"failed": self.failed_steps}
         own = {"connections": self.connections, "messages": self.intake.status(), "refusals": dict(self.refusals)}
         return stats | own | {"steps": steps}
-
-    def describe_session(self, key: str, session: Session) -> dict[str, Any]:
-        result, sessions = session.saved.result, self.engine.sessions
-        return {
-            "id": result.session_id,
-            "named": session.named,
-            "adapter": session.adapter,
-            "prompt": session.prompt,
-            "step": result.journal.step,
-            "history": result.history,
-            "context_frames": result.context_frames,
-            "infer_ms": result.infer_ms,
-            "connected": sessions.is_connected(key),
-            "busy": sessions.is_busy(key),
-            "idle_seconds": time.monotonic() - session.used_at,
-        }

@@ -11,12 +11,12 @@ from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, RedirectResponse, Response
 
 from dreamserve.config import Config
-from dreamserve.events import Events
+from dreamserve.page.recorded import RecordedSource
+from dreamserve.page.routes import page_routes
 from dreamserve.recording.library import Library
 from dreamserve.server.access import Access, lock_of, make_token, page_link
 from dreamserve.server.listener import address_of, open_port, start_listening, uvicorn_settings
-from dreamserve.server.page.recorded import RecordedSource
-from dreamserve.server.page.routes import page_routes
+from dreamserve.sessions.events import Events
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from dreamserve.policy import Arrays
+from dreamserve.protocol.step import storable
 from dreamserve.sessions.journal_file import Damaged, Extent
-from dreamserve.step import storable
 
 _ALIGNMENT = 4096  # so that no write touches a disk block that the last save depends on
 _END, _END_BYTES = b"DSSTEP", 14

@@ -21,7 +21,7 @@ import numpy as np
 import safetensors.numpy
 
 from dreamserve.policy import Arrays
-from dreamserve.step import Journal, StepResult, storable
+from dreamserve.protocol.step import Journal, StepResult, storable
 
 FORMAT = 2  # the newest
 HEADER_BYTES = 44

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from dreamserve.errors import Refusal
+from dreamserve.protocol.step import EpisodePart, Journal, StepRequest, StepResult
 from dreamserve.robot import Robot
 from dreamserve.sessions.journal_file import Progress, SavedSession
-from dreamserve.step import EpisodePart, Journal, StepRequest, StepResult
 
 _RESET = "send {'reset': True, 'prompt': ...}"
 

@@ -12,17 +12,18 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 from dreamserve.errors import Dropped, Refusal, StepError
-from dreamserve.events import Events
+from dreamserve.protocol.step import EpisodePart, Journal, ResetRequest, StepRequest, StepResult
 from dreamserve.robot import Robot
 from dreamserve.sessions import order
+from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import group_of, is_made_up, key_of, with_environment
 from dreamserve.sessions.journal_file import Damaged, NewerFormat, SavedSession
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import Claim, Session, SessionTable, Standing
-from dreamserve.step import EpisodePart, Journal, ResetRequest, StepRequest, StepResult
 
 _EVICTED = "it was evicted or ended; if it was still in use, raise --max-sessions or --state-budget"
 _OVER_BUDGET = "it was evicted to free memory; raise --journal-budget or --state-budget"
@@ -207,6 +208,22 @@ class Sessions:
         """A robot that commits has got its last chunk, then, and may have run it. That must not be sent again."""
         if (session := self.table.sessions.get(key := key_of(session_id))) and self.table.owner_of(key) is owner:
             self._note_received(key, session)
+
+    def describe(self, key: str, session: Session) -> dict[str, Any]:
+        result = session.saved.result
+        return {
+            "id": result.session_id,
+            "named": session.named,
+            "adapter": session.adapter,
+            "prompt": session.prompt,
+            "step": result.journal.step,
+            "history": result.history,
+            "context_frames": result.context_frames,
+            "infer_ms": result.infer_ms,
+            "connected": self.is_connected(key),
+            "busy": self.is_busy(key),
+            "idle_seconds": time.monotonic() - session.used_at,
+        }
 
     def is_connected(self, key: str) -> bool:
         return self.table.owner_of(key) is not None

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamserve.config import Config
-from dreamserve.environment import user_folder
 from dreamserve.errors import StartupError, StepError, one_line
-from dreamserve.folder import Folder
+from dreamserve.loading.home import user_folder
 from dreamserve.policy import Arrays
 from dreamserve.sessions import array_file, journal_file
 from dreamserve.sessions.array_file import Layout, Stamp, Update
+from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import UNNAMED_GROUP, key_of
 from dreamserve.sessions.journal_file import Damaged, Extent, SavedSession
 from dreamserve.sessions.table import REMEMBERED_IDS, Standing

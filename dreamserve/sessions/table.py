@@ -6,11 +6,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from dreamserve.events import StepName
 from dreamserve.policy import Adapter
+from dreamserve.protocol.step import Journal, StepName
 from dreamserve.sessions.journal_file import SavedSession
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import Journal
 
 REMEMBERED_IDS = 65_536  # besides those of the sessions in memory
 _MISSED_TURNS = 8  # after so many, an environment that took turns with others counts as finished

@@ -7,12 +7,12 @@ from statistics import mean
 import torch
 
 from dreamserve.config import load_config
-from dreamserve.families import open_model
-from dreamserve.runner.dry_run import WorkCounter, count_model
-from dreamserve.runner.estimate import estimate_calls
-from dreamserve.runner.known_gpus import KNOWN_GPUS
-from dreamserve.runner.machine import named_gpus
-from dreamserve.runner.plan import make_plan
+from dreamserve.loading.families import open_model
+from dreamserve.planning.dry_run import WorkCounter, count_model
+from dreamserve.planning.estimate import estimate_calls
+from dreamserve.planning.known_gpus import KNOWN_GPUS
+from dreamserve.planning.machine import named_gpus
+from dreamserve.planning.plan import make_plan
 from dreamserve_wan.attention import attend
 from tests.checks.real_width import HEADS, TOKENS, PassInputs, meta_layer
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from dreamserve.families import open_policy
+from dreamserve.loading.families import open_policy
 from dreamserve.policy import Lease, ModelOptions
 from dreamserve_dreamzero.nn.network import KEPT_IN_FP8
 from dreamserve_dreamzero.nn.transformer import Context, TransformerLayer

@@ -12,14 +12,14 @@ from statistics import mean, quantiles
 
 import numpy as np
 
-from dreamserve.events import Events
+from dreamserve.page.timeline import MAX_BYTES, MAX_STEPS, Timeline
 from dreamserve.policy import ModelOptions
 from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
-from dreamserve.server.page.timeline import MAX_BYTES, MAX_STEPS, Timeline
+from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.untrained import random_14b
 from tests.support.episodes import LEFT, REFERENCE, RIGHT, WRIST, episode
 

@@ -18,10 +18,10 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dreamserve.config import Config
+from dreamserve.planning.machine import imagined_gpus
+from dreamserve.planning.plan import make_plan
 from dreamserve.recipe import defaults
 from dreamserve.runner.blocks import BlockPool
-from dreamserve.runner.machine import imagined_gpus
-from dreamserve.runner.plan import make_plan
 from dreamserve_wan.compilation import Compiler
 from tests.checks.kernel_bytes import moved_bytes
 from tests.checks.real_width import (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dreamserve
-from dreamserve.families import open_model
+from dreamserve.loading.families import open_model
 from dreamserve_client import HistoryLost, Refused, RemotePolicy, Unauthorized, UnsafeAction, run_episode
 from dreamserve_client.background import in_background
 from dreamserve_client.robot import Robot

@@ -12,12 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dreamserve.families import open_policy
+from dreamserve.loading.families import open_policy
+from dreamserve.planning.dry_run import count_work
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve.runner.dry_run import count_work
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.sessions import journal_file
 from dreamserve.sessions.journal_file import SavedSession
-from dreamserve.step import Journal, StepResult
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.network import Network
 from tests.support.checkpoints import write_hollow_shard

@@ -5,7 +5,7 @@ import pytest
 
 from dreamserve.config import Config, load_config
 from dreamserve.errors import StartupError
-from dreamserve.families import open_model
+from dreamserve.loading.families import open_model
 from dreamserve.recipe import defaults
 from tests.support.checkpoints import make_runner, run_alone
 from tests.support.episodes import DROID, episode

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from dreamserve import families
 from dreamserve.errors import StartupError
+from dreamserve.loading import families
+from dreamserve.planning.known_gpus import KNOWN_GPUS
+from dreamserve.planning.machine import inspect_machine, named_gpus
+from dreamserve.planning.plan import make_plan
 from dreamserve.runner import start
-from dreamserve.runner.known_gpus import KNOWN_GPUS
-from dreamserve.runner.machine import inspect_machine, named_gpus
-from dreamserve.runner.plan import make_plan
 from dreamserve.runner.runner import Runner
 from dreamserve_wan.compilation import INDUCTOR_OPTIONS
 from dreamserve_wan.quantization import fp8, nvfp4

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffusers import UniPCMultistepScheduler
 from safetensors.torch import load_file
 
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 from dreamserve_dreamzero import model as model_module
 from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD, NEGATIVE_PROMPT
 from dreamserve_dreamzero.robot.canvas import Layout

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dreamserve.fleet.journals import HeldJournals, JournalChange
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 from tests.fleet.test_fleet import FLEET, freeze_mid_step, replicas
 from tests.support.lingbot import SMALL, TINY
 from tests.support.long_episodes import CHUNKS, COMMIT_BYTES, Arm, alone, messages, prediction, take_turns

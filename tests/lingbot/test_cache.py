@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dreamserve.protocol.step import Journal
 from dreamserve.runner.blocks import block_need
 from dreamserve.runner.runner import Interrupted
 from dreamserve.runner.warmup import warm_up
-from dreamserve.step import Journal
 from dreamserve_lingbot import journal as journals
 from dreamserve_lingbot.nn import transformer
 from tests.support.checkpoints import make_runner, run_step

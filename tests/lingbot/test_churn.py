@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from dreamserve.config import Config
+from dreamserve.planning.machine import inspect_machine
+from dreamserve.planning.plan import make_plan
 from dreamserve.runner.blocks import BlockPool
-from dreamserve.runner.machine import inspect_machine
-from dreamserve.runner.plan import make_plan
 from tests.support.checkpoints import open_model
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
 from tests.support.robots import ServerSaid

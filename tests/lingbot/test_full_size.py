@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from dreamserve.families import open_policy
+from dreamserve.loading.families import open_policy
 from dreamserve.policy import ModelOptions, Placement
 from dreamserve.runner.kv_cache import block_bytes
 from dreamserve_lingbot.nn.network import outline

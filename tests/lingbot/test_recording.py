@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import dreamserve
-from dreamserve.commands.replay import replay
+from dreamserve.cli.replay import replay
 from dreamserve.errors import StartupError
 from dreamserve.recording.format import open_recording
 from tests.support.episodes import DATA

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from dreamserve import events
-from dreamserve.events import Events
+from dreamserve.page import timeline
+from dreamserve.page.timeline import Timeline
 from dreamserve.policy import Picture, Request
+from dreamserve.protocol.step import Journal, StepRequest, StepResult
 from dreamserve.robot import ActionField, Robot
 from dreamserve.server import lifecycle
-from dreamserve.server.page import timeline
-from dreamserve.server.page.timeline import Timeline
+from dreamserve.sessions import events
+from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import Journal, StepRequest, StepResult
 from tests.support.episodes import JOINTS
 from tests.support.servers import wait_for
 

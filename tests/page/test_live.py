@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
-from dreamserve.folder import Folder
+from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import key_of
 from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, kept, take_step
 from tests.support.episodes import DATA, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST

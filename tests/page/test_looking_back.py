@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 
-from dreamserve.server.page import timeline
+from dreamserve.page import timeline
 from tests.support.browser import HTML_ID, HTML_PROMPT, kept, shade, take_step
 from tests.support.servers import Gate, wait_for
 

@@ -19,11 +19,11 @@ from playwright.sync_api import expect
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
-from dreamserve.events import LINES_A_MINUTE
 from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.server.viewer import open_viewer
+from dreamserve.sessions.events import LINES_A_MINUTE
 from dreamserve_client import Refused, RemotePolicy
 from tests.support.browser import HTML_ID, HTML_PROMPT, take_step
 from tests.support.episodes import DATA, JOINTS, LEFT, RIGHT, WRIST

@@ -6,7 +6,7 @@ import shutil
 import msgpack
 import pytest
 
-from dreamserve.commands.replay import replay
+from dreamserve.cli.replay import replay
 from dreamserve.errors import StartupError
 from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import sealed

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from openpi_client import msgpack_numpy as openpi
 
-from dreamserve.commands import replay as replay_command
+from dreamserve.cli import replay as replay_command
 from dreamserve.errors import StartupError
-from dreamserve.folder import Folder
 from dreamserve.recording import recorder
 from dreamserve.recording.format import open_recording
+from dreamserve.sessions.folder import Folder
 from tests.support.episodes import CHECKPOINTS, DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, run_command, serving, wait_for

@@ -10,15 +10,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dreamserve.commands.plan import plan as print_plan
+from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
-from dreamserve.families import open_model
-from dreamserve.runner import dry_run, machine, start
-from dreamserve.runner.dry_run import Product, Work, WorkCounter, count_model, count_work
-from dreamserve.runner.estimate import Estimate, NoEstimate, Times, estimate, judge_motion, traffic_bytes
-from dreamserve.runner.known_gpus import KNOWN_GPUS
-from dreamserve.runner.machine import Machine, named_gpus
-from dreamserve.runner.plan import make_plan
+from dreamserve.loading.families import open_model
+from dreamserve.planning import dry_run, machine
+from dreamserve.planning.dry_run import Product, Work, WorkCounter, count_model, count_work
+from dreamserve.planning.estimate import Estimate, NoEstimate, Times, estimate, judge_motion, traffic_bytes
+from dreamserve.planning.known_gpus import KNOWN_GPUS
+from dreamserve.planning.machine import Machine, named_gpus
+from dreamserve.planning.plan import make_plan
+from dreamserve.runner import start
 from tests.support.episodes import DROID
 from tests.support.lingbot import SMALL, TINY
 from tests.support.servers import make_config

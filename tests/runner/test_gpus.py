@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from dreamserve.errors import StartupError
-from dreamserve.runner import gpus, machine, warmup
-from dreamserve.runner.machine import NCCL_BYTES, Machine, inspect_machine, use_device
-from dreamserve.runner.plan import make_plan
+from dreamserve.planning import gpus, machine
+from dreamserve.planning.machine import NCCL_BYTES, Machine, inspect_machine, use_device
+from dreamserve.planning.plan import make_plan
+from dreamserve.runner import warmup
 from tests.support.checkpoints import make_runner, open_model
 from tests.support.episodes import DROID
 from tests.support.servers import make_config

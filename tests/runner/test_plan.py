@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from dreamserve.commands.plan import plan as print_plan
+from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
+from dreamserve.planning.machine import Machine, imagined_gpus
+from dreamserve.planning.plan import make_plan
 from dreamserve.policy import BlockNeed
-from dreamserve.runner.machine import Machine, imagined_gpus
-from dreamserve.runner.plan import make_plan
 from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference

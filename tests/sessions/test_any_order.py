@@ -8,8 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from dreamserve.protocol.step import Journal
 from dreamserve.sessions.ids import key_of
-from dreamserve.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
 from tests.support.episodes import DROID, episode
 from tests.support.servers import Gate, wait_for

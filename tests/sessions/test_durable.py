@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
-from dreamserve.folder import Folder
 from dreamserve.sessions import journal_file, store
+from dreamserve.sessions.folder import Folder
 from tests.support.episodes import DATA, DROID
 from tests.support.killing import survive_kills
 from tests.support.robots import PATIENCE

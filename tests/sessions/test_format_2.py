@@ -18,13 +18,13 @@ import psutil
 import pytest
 
 from dreamserve.errors import StepError
-from dreamserve.folder import Folder
+from dreamserve.protocol.step import Journal, StepResult
 from dreamserve.sessions import array_file, journal_file
+from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.journal_file import Damaged, Progress, SavedSession
 from dreamserve.sessions.store import SessionStore
 from dreamserve.sessions.table import Standing
-from dreamserve.step import Journal, StepResult
 from tests.support.episodes import DATA
 from tests.support.servers import file_of, raising
 

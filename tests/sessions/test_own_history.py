@@ -15,7 +15,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
 from tests.support.episodes import DROID, WRIST, drawn_frame, episode
 from tests.support.robots import ServerSaid

@@ -10,7 +10,7 @@ from dreamserve.errors import Refusal
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.limits import PROMPT_BYTES
 from dreamserve.protocol.openpi import read_request
-from dreamserve.step import ResetRequest
+from dreamserve.protocol.step import ResetRequest
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, WRIST
 
 GOOD = {

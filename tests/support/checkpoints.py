@@ -12,10 +12,10 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from dreamserve import families
 from dreamserve.engine.engine import Engine
 from dreamserve.engine.worker import Worker
-from dreamserve.hub import Downloads
+from dreamserve.loading import families
+from dreamserve.loading.hub import Downloads
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.openpi import read_request
 from dreamserve.protocol.step_request import Defaults

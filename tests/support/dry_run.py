@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from dreamserve.runner.dry_run import MOVES, WorkCounter, dry_window, flat_arguments, reads_back
+from dreamserve.planning.dry_run import MOVES, WorkCounter, dry_window, flat_arguments, reads_back
 
 # CUDA refuses mixed dtypes in these, or falls back to a slow kernel. The meta device accepts them.
 _ONE_DTYPE = {"linear", "matmul", "mm", "addmm", "bmm", "conv2d", "conv3d", "convolution", "layer_norm", "rms_norm"}

@@ -9,7 +9,7 @@ import pytest
 
 from dreamserve.protocol import lingbot
 from dreamserve.protocol.codec import pack
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 from tests.support.checkpoints import run_step
 from tests.support.episodes import DATA, REFERENCE
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from dreamserve import families
+from dreamserve.loading import families
 from dreamserve_dreamzero import model
 from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.passes import Passes

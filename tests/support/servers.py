@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from dreamserve.config import load_config
-from dreamserve.launch import make_engine
 from dreamserve.runner import start
+from dreamserve.server.launch import make_engine
 from dreamserve.server.lifecycle import Server
 from dreamserve.server.listener import reserve_port
 from dreamserve.server.transport import Peer

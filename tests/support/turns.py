@@ -1,6 +1,6 @@
 """Robots that take turns on a runner."""
 
-from dreamserve.step import Journal
+from dreamserve.protocol.step import Journal
 from tests.support.checkpoints import prepare, run_step
 
 

@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from statistics import mean
 
+from dreamserve.planning.dry_run import Product, Work
+from dreamserve.planning.known_gpus import KNOWN_GPUS, KnownGpu, find_gpu
+from dreamserve.planning.plan import Plan
 from dreamserve.robot import Robot
-from dreamserve.runner.dry_run import Product, Work
-from dreamserve.runner.known_gpus import KNOWN_GPUS, KnownGpu, find_gpu
-from dreamserve.runner.plan import Plan
 
 _CONVOLUTION_SHARE = 0.5  # of the rate on a large product: assumed, for a few hundredths of the work
 # How often the kernels around a product move its activations again, as counted for compiled transformer layers

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from dreamserve.errors import Dropped, Refusal, one_line
-from dreamserve.server.page.timeline import KeptStep, Timeline
-from dreamserve.step import StepRequest, StepResult
+from dreamserve.page.timeline import KeptStep, Timeline
+from dreamserve.protocol.step import StepRequest, StepResult
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)

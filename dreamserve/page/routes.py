@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, Response
 
-from dreamserve.server.page.steps import Still, encode_png
+from dreamserve.page.steps import Still, encode_png
 
-_FILES = {path.name: path for path in (Path(__file__).parents[1] / "ui").iterdir()}
+_FILES = {path.name: path for path in (Path(__file__).parent / "ui").iterdir()}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",

@@ -9,7 +9,7 @@ from typing import Any
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
-from dreamserve.hub import Commits, Downloads
+from dreamserve.loading.hub import Commits, Downloads
 from dreamserve.policy import ModelOptions, Policy
 from dreamserve.recipe import Recipe
 

@@ -1,35 +1,39 @@
 """What the page shows of a running server."""
 
 import time
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from fastapi import APIRouter, HTTPException
 
-from dreamserve.events import Event
-from dreamserve.server.page.routes import page_routes
-from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk
-from dreamserve.server.page.timeline import KeptStep, Track
-from dreamserve.server.service import Service
+from dreamserve.engine.engine import Engine
+from dreamserve.page.predictions import Predictions
+from dreamserve.page.routes import page_routes
+from dreamserve.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk
+from dreamserve.page.timeline import KeptStep, Timeline, Track
+from dreamserve.sessions.events import Event
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.table import Session
 
 _LATENCY_BARS = 240
 
 
-def live_routes(service: Service, lock: str | None) -> APIRouter:
-    router = page_routes(_LiveSource(service), lock)
+def live_routes(
+    engine: Engine, timeline: Timeline, predictions: Predictions, status: Callable[[], Any], lock: str | None
+) -> APIRouter:
+    router = page_routes(_LiveSource(engine, timeline, status), lock)
 
     @router.post("/data/sessions/{key}/video", status_code=204)
     async def ask_for_video(key: str) -> None:
-        if "return_video" not in service.engine.policy.supports:
+        if "return_video" not in engine.policy.supports:
             raise HTTPException(409, "this model predicts no video")
-        if not service.predictions.ask(key):
+        if not predictions.ask(key):
             raise HTTPException(404, "the session has ended")
 
     @router.delete("/data/sessions/{key}/video", status_code=204)
     async def cancel_video(key: str) -> None:
-        service.predictions.cancel(key)
+        predictions.cancel(key)
 
     return router
 
@@ -37,8 +41,8 @@ def live_routes(service: Service, lock: str | None) -> APIRouter:
 class _LiveSource:
     recorded = False
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._engine, self._timeline = service, service.engine, service.timeline
+    def __init__(self, engine: Engine, timeline: Timeline, status: Callable[[], Any]) -> None:
+        self._engine, self._timeline, self._status = engine, timeline, status
 
     async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
         sessions, tracks = self._engine.sessions.table.sessions, self._timeline.tracks
@@ -54,11 +58,11 @@ class _LiveSource:
         rows += [self._row(*item) for item in sessions.items()]
         recent = list(islice(reversed(self._timeline.steps), _LATENCY_BARS))[::-1]
         return {
-            "status": self._service.status(),
+            "status": self._status(),
             "pools": pools,
             "sessions": rows,
             "steps": [kept.facts | {"key": kept.track.key} for kept in recent],
-            "events": [self._event(event) for event in self._service.events.newest_first()],
+            "events": [self._event(event) for event in self._engine.sessions.events.newest_first()],
             "selected": self._detail(tracks[key], step) if key in tracks else {"key": key, "step": None},
         }
 
@@ -72,7 +76,7 @@ class _LiveSource:
         return track.find(step) if (track := self._timeline.tracks.get(key)) else None
 
     def _row(self, key: str, session: Session) -> dict[str, Any]:
-        row, track = self._service.describe_session(key, session), self._timeline.tracks.get(key)
+        row, track = self._engine.sessions.describe(key, session), self._timeline.tracks.get(key)
         if track and not track.ended and track.successor and not row["busy"]:
             state = "left"
         else:

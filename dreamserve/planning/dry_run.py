@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dreamserve.config import Config
 from dreamserve.errors import one_line
-from dreamserve.families import OpenedModel, open_model
+from dreamserve.loading.families import OpenedModel, open_model
 from dreamserve.policy import Arrays, Model, Placement, Policy
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.sample_episode import SampleStep, walk_window

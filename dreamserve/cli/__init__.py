@@ -10,11 +10,11 @@ from importlib import import_module
 from importlib.metadata import entry_points, version
 from typing import NoReturn
 
-from dreamserve.commands.exit import exit_now, on_stop
-from dreamserve.environment import keep_compiled_code
+from dreamserve.cli.exit import exit_now, on_stop
 from dreamserve.errors import StartupError
+from dreamserve.loading.home import keep_compiled_code
 
-# Files of `commands/`. Each has `add_arguments`, and `run`, which returns the exit status or raises StartupError.
+# Files beside this one. Each has `add_arguments`, and `run`, which returns the exit status or raises StartupError.
 COMMANDS = ("serve", "plan", "bench", "replay", "view", "eval")
 
 
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("dreamserve"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        command = import_module(f"dreamserve.commands.{name}")
+        command = import_module(f"dreamserve.cli.{name}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(run=command.run, parser=subparser)
         command.add_arguments(subparser)

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dreamserve.errors import StepError
-from dreamserve.events import StepName
 from dreamserve.policy import Arrays, Picture, Request
 
+StepName = tuple[str, int]  # an episode, and a step's number in it
 PRIORITIES = ("normal", "high")
 _STORABLE_DTYPES = {"bool", "complex64", *(f"float{bits}" for bits in (16, 32, 64))}
 _STORABLE_DTYPES |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

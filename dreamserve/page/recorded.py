@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dreamserve.errors import Refusal
+from dreamserve.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk, lateness
 from dreamserve.policy import View
 from dreamserve.protocol.codec import describe
 from dreamserve.protocol.step_request import read_map
@@ -19,7 +20,6 @@ from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import Content, Entry, Unreadable
 from dreamserve.recording.format import Episode
 from dreamserve.recording.library import Library, Shelf
-from dreamserve.server.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk, lateness
 
 _EVENTS_OF_A_KIND, _PROMPTS, _DAMAGED_FILES, _KEYS = 100, 16, 20, 32
 

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from dreamserve.commands.arguments import add_settings, read_config
-from dreamserve.commands.exit import exit_now, on_stop
+from dreamserve.cli.arguments import add_settings, read_config
+from dreamserve.cli.exit import exit_now, on_stop
 
 PORT = "8001"  # beside a server's
 

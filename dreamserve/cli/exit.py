@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 
 def exit_now(status: int) -> NoReturn:
     """At once: a worker that is loading, or hung on its device, would block or crash the interpreter's clean-up."""
-    if discard := getattr(sys.modules.get("dreamserve.hub"), "discard_own_partial_files", None):  # if it was imported
+    if discard := getattr(
+        sys.modules.get("dreamserve.loading.hub"), "discard_own_partial_files", None
+    ):  # if it was imported
         discard()
     with suppress(OSError):  # the terminal has gone
         sys.stdout.flush()

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from dreamserve import parsers
-from dreamserve.commands.arguments import add_settings, read_config, typed
+from dreamserve.cli.arguments import add_settings, read_config, typed
 from dreamserve.errors import StartupError, one_line
 from dreamserve.evaluation.ranges import parse_ranges
 

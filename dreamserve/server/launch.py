@@ -6,8 +6,8 @@ from dreamserve.config import Config
 from dreamserve.engine.engine import Engine
 from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
-from dreamserve.families import OpenedModel, open_model
 from dreamserve.fleet.cluster import start_fleet
+from dreamserve.loading.families import OpenedModel, open_model
 from dreamserve.protocol.dialects import dialect_of
 from dreamserve.protocol.step_request import Defaults
 from dreamserve.runner.start import check_fit, start_runner

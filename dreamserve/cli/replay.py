@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dreamserve import parsers
-from dreamserve.commands.arguments import add_settings, read_config, typed
+from dreamserve.cli.arguments import add_settings, read_config, typed
 from dreamserve.errors import StartupError
 
 TIMEOUT_SECONDS = 300

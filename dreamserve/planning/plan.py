@@ -6,9 +6,9 @@ import torch
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
+from dreamserve.planning.machine import Machine, missing_units
 from dreamserve.policy import Footprint, Placement, Policy
 from dreamserve.runner.kv_cache import block_bytes
-from dreamserve.runner.machine import Machine, missing_units
 from dreamserve.units import format_bytes
 
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN

@@ -5,10 +5,10 @@ import json
 import logging
 from functools import cache
 
-from dreamserve.commands.arguments import MODEL_SETTINGS, add_settings, read_config, typed
+from dreamserve.cli.arguments import MODEL_SETTINGS, add_settings, read_config, typed
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
-from dreamserve.runner.known_gpus import KNOWN_GPUS
+from dreamserve.planning.known_gpus import KNOWN_GPUS
 from dreamserve.units import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
         raise StartupError("name the model to plan for, as MODEL or in --config")
     log.info("reading %s", config.model)
 
-    from dreamserve.families import open_model
-    from dreamserve.runner.dry_run import count_model
-    from dreamserve.runner.estimate import (
+    from dreamserve.loading.families import open_model
+    from dreamserve.planning.dry_run import count_model
+    from dreamserve.planning.estimate import (
         NoEstimate,
         describe_estimate,
         estimate,
@@ -42,8 +42,8 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
         judge_motion,
         rated_gpu,
     )
-    from dreamserve.runner.machine import imagined_gpus, inspect_machine, named_gpus
-    from dreamserve.runner.plan import make_plan
+    from dreamserve.planning.machine import imagined_gpus, inspect_machine, named_gpus
+    from dreamserve.planning.plan import make_plan
 
     if gpu:
         machine = named_gpus(len(config.device), KNOWN_GPUS[gpu], memory)

@@ -3,8 +3,8 @@
 import argparse
 import logging
 
-from dreamserve.commands.arguments import add_settings, read_config
-from dreamserve.commands.exit import exit_now, on_stop
+from dreamserve.cli.arguments import add_settings, read_config
+from dreamserve.cli.exit import exit_now, on_stop
 from dreamserve.config import SETTINGS, Config
 from dreamserve.errors import StartupError
 
@@ -26,7 +26,7 @@ def serve(config: Config) -> int:
     listener = reserve_port(config)
     log.info("reading %s; connections are refused until that is done", config.model_name)
 
-    from dreamserve.launch import make_engine
+    from dreamserve.server.launch import make_engine
     from dreamserve.server.lifecycle import Server
 
     engine = make_engine(config, port=listener.getsockname()[1])

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dreamserve.events import Events, StepName
+from dreamserve.page.steps import Still, lateness
 from dreamserve.policy import Adapter
+from dreamserve.protocol.step import StepName, StepRequest, StepResult
 from dreamserve.recording.entries import pose_of
 from dreamserve.robot import Robot
-from dreamserve.server.page.steps import Still, lateness
+from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import StepRequest, StepResult
 
 MAX_STEPS, MAX_BYTES = 2048, 128 << 20
 MAX_ENDED_SESSIONS = 256

@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 
 from dreamserve.config import Config
 from dreamserve.errors import StepError
-from dreamserve.launch import make_engine
 from dreamserve.protocol.codec import pack_python
 from dreamserve.protocol.dialects import dialect_of
+from dreamserve.protocol.step import ResetRequest
 from dreamserve.protocol.step_request import Defaults
+from dreamserve.server.launch import make_engine
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.step import ResetRequest
 
 T = TypeVar("T")
 _SIGNAL_SECONDS = 0.1  # a signal that another thread receives does not end a wait in this one

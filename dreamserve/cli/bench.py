@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dreamserve.commands.arguments import MODEL_SETTINGS, add_settings, read_config, typed
+from dreamserve.cli.arguments import MODEL_SETTINGS, add_settings, read_config, typed
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.parsers import whole_number
@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.getLogger("dreamserve.events").setLevel(logging.WARNING)  # the ends of its own episodes are no news
+    logging.getLogger("dreamserve.sessions.events").setLevel(
+        logging.WARNING
+    )  # the ends of its own episodes are no news
     options = {name: getattr(arguments, name) for name in ("layers", "windows", "robots", "trace")}
     return bench(read_config(arguments), arguments.json, **options)
 

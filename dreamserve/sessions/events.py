@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from dreamserve.protocol.step import StepName
+
 log = logging.getLogger(__name__)
 
 KEPT_OF_A_KIND = 40
@@ -24,8 +26,6 @@ _LINES = {
     "doubtful": (logging.WARNING, "{who}: {message}"),
 }
 _IN_THE_LOG_ALONE = ("ended", "converted", "doubtful")
-
-StepName = tuple[str, int]  # an episode, and a step's number in it
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import psutil
 import torch
 
 from dreamserve.errors import StartupError, one_line
-from dreamserve.runner.gpus import refuse_unusable_gpu
-from dreamserve.runner.known_gpus import KnownGpu
+from dreamserve.planning.gpus import refuse_unusable_gpu
+from dreamserve.planning.known_gpus import KnownGpu
 
 _LEFT_TO_THE_SYSTEM = 16 << 30  # where the GPU shares the host's memory
 CONTEXT_BYTES = 1 << 29  # CUDA's, for each process on a GPU
