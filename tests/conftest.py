@@ -1,7 +1,11 @@
 import gc
 import os
+import signal
+import sys
 import tempfile
+import threading
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +15,7 @@ os.environ["no_proxy"] = "*"
 os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 for name in ("DREAMSERVE_API_KEY", "RAY_ADDRESS"):
     os.environ.pop(name, None)
+sys.path.append(str(Path(__file__).parent / "support" / "site"))  # where the family "hash" is registered
 
 pytest.register_assert_rewrite("tests.support")
 with suppress(ModuleNotFoundError):  # the GPU's tests need none, so the offline bundle has none
@@ -21,7 +26,7 @@ with suppress(ModuleNotFoundError):  # the GPU's tests need none, so the offline
 
 
 def pytest_addoption(parser):
-    parser.addoption("--model", help="the churn tests' model (default: the small test checkpoint)")
+    parser.addoption("--model", help="the churn tests' model (default: the cheap family)")
     parser.addoption("--device", help="the device for the churn tests (default: cpu) and the GPU's (default: cuda)")
 
 
@@ -39,20 +44,33 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    from tests.support.memos import remember_repeated_work
-
-    remember_repeated_work()
     gc.freeze()  # or every collection would walk all that torch and transformers have imported
 
 
 @pytest.fixture
-def serve():
-    """Starts servers that last until the end of the test. The model is the small DROID unless one is named."""
+def is_real(request):
+    """Whether `serve` and `chunks` are of the small DROID and NVIDIA's actions, and not of the cheap family."""
+    marked = request.node.get_closest_marker("real_model")
+    return bool(marked) or "droid" in request.fixturenames or request.path.parent.name == "dreamzero"
+
+
+@pytest.fixture
+def serve(is_real):
+    """Starts servers that last until the end of the test."""
     from tests.support.episodes import DROID
     from tests.support.servers import serving
 
     with ExitStack() as stack:
-        yield lambda model=DROID, **options: stack.enter_context(serving(model, **options))
+        usual = DROID if is_real else "hash"
+        yield lambda model=usual, **options: stack.enter_context(serving(model, **options))
+
+
+@pytest.fixture
+def chunks(is_real):
+    from tests.support.episodes import episode
+    from tests.support.hashing import hashed
+
+    return (episode if is_real else hashed)("chunks")
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +81,23 @@ def droid():
 
     with serving(DROID) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def hashing():
+    """Likewise, of the cheap family."""
+    from tests.support.servers import serving
+
+    with serving("hash") as running:
+        yield running
+
+
+@pytest.fixture
+def ctrl_c():
+    """A background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)
@@ -104,13 +139,6 @@ def kernels(monkeypatch, new_machine):
     from tests.support.kernels import stand_in_kernels
 
     return stand_in_kernels(monkeypatch)
-
-
-@pytest.fixture
-def chunks():
-    from tests.support.episodes import episode
-
-    return episode("chunks")
 
 
 @pytest.fixture

@@ -26,6 +26,8 @@ from tests.support.servers import make_config, serve_process, serving
 SHARDS = sorted(shard.name for shard in DROID.glob("*.safetensors"))
 QUICK = {"steps": "0", "kv_blocks": 14}
 
+pytestmark = pytest.mark.real_model
+
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):

@@ -66,7 +66,8 @@ def test_imports_run_one_way_and_never_in_a_circle():
         for other in imported:
             other_package, other_part = other.partition(".")[0], part_of(other)
             if package == "dreamserve":
-                allowed = other_package == package and (part == other_part or depth[other_part] > depth[part])
+                in_one_folder = module.split(".")[1] == other.split(".")[1]
+                allowed = other_package == package and (in_one_folder or depth[other_part] > depth[part])
             else:
                 allowed = other_package in (package, "dreamserve_wan") or other_part in FOR_FAMILIES
             assert allowed, f"{module} imports {other}"

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import io
 import os
-import signal
 import threading
 import weakref
 
@@ -18,6 +17,8 @@ import dreamserve
 from dreamserve.errors import Refusal, StartupError, StepError
 from tests.support.episodes import CHECKPOINTS, DROID, GRIPPER, JOINTS, WRIST, episode
 from tests.support.robots import PATIENCE
+
+pytestmark = pytest.mark.real_model
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +85,12 @@ def test_it_works_under_openpis_broker_and_inside_an_event_loop(policy):
     asyncio.run(notebook_cell())
 
 
-def test_a_step_that_ctrl_c_interrupts_does_not_count(policy, chunks, monkeypatch):
+def test_a_step_that_ctrl_c_interrupts_does_not_count(policy, chunks, monkeypatch, ctrl_c):
     model, interrupted = policy._engine.backend.runner.model, threading.Event()
     step = model.step
 
     def press_ctrl_c(*given):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ctrl_c()
         assert interrupted.wait(PATIENCE)
         return step(*given)
 
@@ -101,17 +102,17 @@ def test_a_step_that_ctrl_c_interrupts_does_not_count(policy, chunks, monkeypatc
     assert [chunks.check(call, policy.infer(chunks.requests[call]))["session"]["step"] for call in (1, 2)] == [2, 3]
 
 
-def test_nor_does_one_that_is_interrupted_while_it_is_saved(chunks, tmp_path, monkeypatch):
+def test_nor_does_one_that_is_interrupted_while_it_is_saved(chunks, tmp_path, monkeypatch, ctrl_c):
     fsync, interrupted = os.fsync, threading.Event()
 
     def press_ctrl_c(handle):
         if not interrupted.is_set():
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            ctrl_c()
             assert interrupted.wait(PATIENCE)
         fsync(handle)
 
     for step in (1, 2):
-        with dreamserve.load(DROID, device="cpu", steps=[0], state_dir=tmp_path) as policy:
+        with dreamserve.load("hash", device="cpu", state_dir=tmp_path) as policy:
             assert policy.infer(chunks.requests[step] | {"session_id": "arm"})["session"]["step"] == step
             interrupted.clear()
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

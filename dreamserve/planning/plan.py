@@ -8,7 +8,6 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.planning.machine import Machine, missing_units
 from dreamserve.policy import Footprint, Placement, Policy
-from dreamserve.runner.kv_cache import block_bytes
 from dreamserve.units import format_bytes
 
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
@@ -32,7 +31,8 @@ class Plan:
 
     @property
     def block_bytes(self) -> int:
-        return block_bytes(self.footprint, self.placement)
+        footprint = self.footprint
+        return footprint.layers * 2 * footprint.block_tokens * footprint.width * self.placement.dtype.itemsize
 
     @property
     def host_weight_bytes(self) -> int:

@@ -9,10 +9,6 @@ from dreamserve.policy import Footprint, Lease, Placement
 from dreamserve.runner.blocks import Moves
 
 
-def block_bytes(footprint: Footprint, placement: Placement) -> int:
-    return footprint.layers * 2 * footprint.block_tokens * footprint.width * placement.dtype.itemsize
-
-
 class KVCache:
     """One K and one V tensor per layer: a single tensor would be past 32-bit indexing at the released size."""
 

@@ -62,8 +62,9 @@ def test_the_comparison_notices_lost_history(droid, chunks):
         assert chunks.error(1, robot.ask(chunks.requests[1])["actions"]) > 0.01
 
 
-def test_the_demo_holds_the_pose_and_says_that_it_is_untrained(serve, chunks):
+def test_the_demo_holds_the_pose_and_says_that_it_is_untrained(serve, chunks, caplog):
     server = serve("demo")
+    assert "UNTRAINED" in caplog.text
     robot, replies = server.robot(), []
     for seed, request in enumerate(chunks.requests[:5]):
         replies.append(robot.ask(request | {"seed": seed})["actions"])

@@ -11,7 +11,8 @@ import pytest
 
 from dreamserve.config import Config
 from dreamserve.runner.blocks import BlockPool
-from tests.support.episodes import DROID, ROOT, episode
+from tests.support.episodes import ROOT, episode
+from tests.support.hashing import HASH
 from tests.support.robots import ServerSaid
 from tests.support.servers import serving, wait_for
 
@@ -23,7 +24,7 @@ QUICK = REQUESTS[0] | {"sampling_params": {"steps": [0]}}  # takes as many block
 
 @pytest.fixture(scope="module")
 def one_window(request):
-    model, device = request.config.getoption("model") or DROID, request.config.getoption("device") or "cpu"
+    model, device = request.config.getoption("model") or HASH, request.config.getoption("device") or "cpu"
     with serving(model, device=device, kv_blocks=14, patience=PATIENCE) as server:
         yield server
 
@@ -103,3 +104,15 @@ def test_eight_robots_on_one_window_get_the_bits_that_each_gets_alone(server):
             np.testing.assert_array_equal(reply["actions"], alone[number][call]["actions"])
             rebuilt += reply["session"]["history"] == "rebuilt"
     assert rebuilt >= 8
+
+
+def test_a_step_that_overwrites_a_neighbours_block_is_noticed(serve, chunks, monkeypatch):
+    """The control for all tests of this kind: here a step takes blocks for scratch that another session holds."""
+    server, move = serve(kv_blocks=14), BlockPool.move_to_front
+    first, second = server.robot(), server.robot()
+    chunks.play(first, [0, 1, 2])
+    monkeypatch.setattr(BlockPool, "move_to_front", lambda pool, *given: (move(pool, *given)[0], 5))
+    chunks.play(second, [0])
+    monkeypatch.setattr(BlockPool, "move_to_front", move)
+    with pytest.raises(AssertionError, match="call 3 is off by"):
+        chunks.play(first, [3])

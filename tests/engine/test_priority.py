@@ -38,7 +38,7 @@ def test_high_priority_goes_first_by_its_key_or_its_url(serve, chunks):
 
 
 class Pause:
-    """Holds the next step at one of its yield points. Its server needs `warm_up`, so that every pass really runs."""
+    """Holds the next step at one of its yield points."""
 
     def __init__(self, server):
         self._model = server.engine.backend.runner.model
@@ -67,7 +67,7 @@ class Pause:
 def test_an_interrupted_step_runs_again_with_the_same_bits(serve, droid, chunks, kv_blocks):
     with droid.robot() as robot:
         alone = [robot.ask(request)["actions"] for request in chunks.requests[:4]]
-    server = serve(kv_blocks=kv_blocks, warm_up=True)
+    server = serve(kv_blocks=kv_blocks)
     pause, evaluation, arm, histories = Pause(server), server.robot(), server.robot("/?priority=high"), []
     for call, at in enumerate([0, 9, 2, 1]):  # before the VAE; the last pass; the first; the commit
         pause.hold(evaluation, chunks.requests[call], at)
@@ -87,7 +87,7 @@ def test_an_interrupted_step_runs_again_with_the_same_bits(serve, droid, chunks,
 
 @pytest.mark.parametrize("priority", ["normal", "high"])
 def test_a_step_never_interrupts_its_equal(serve, chunks, priority):
-    server = serve(steps="0", warm_up=True)
+    server = serve(steps="0")
     pause, first, second = Pause(server), server.robot(), server.robot()
     pause.hold(first, chunks.requests[0] | {"priority": priority}, at=1)
     second.send(chunks.requests[0] | {"priority": priority})
@@ -97,8 +97,9 @@ def test_a_step_never_interrupts_its_equal(serve, chunks, priority):
     assert server.status()["interruptions"] == 0
 
 
+@pytest.mark.real_model
 def test_the_host_waits_for_the_device_between_passes_only_once_high_priority_is_in_use(serve, chunks, monkeypatch):
-    server, waits = serve(steps="0,1", warm_up=True), []
+    server, waits = serve(steps="0,1"), []
     model = server.engine.backend.runner.model
     step = model.step
 

@@ -21,8 +21,8 @@ VIDEO, TABLE = f"videos/chunk-000/{CAMERAS[2]}/episode_000001.mp4", "data/chunk-
 
 
 @pytest.fixture
-def refusal(droid):
-    def refused(dataset, *flags, server=droid):
+def refusal(hashing):
+    def refused(dataset, *flags, server=hashing):
         before = steps_run(server)
         with pytest.raises(StartupError) as error:
             evaluate(dataset, server.url, *flags)
@@ -100,19 +100,19 @@ def test_a_fault_in_the_data(refusal, tmp_path, change, options, said):
     assert said in refusal(two_episodes(tmp_path, change, **options))
 
 
-def test_actions_that_are_named_in_another_order_than_the_state(refusal, droid, tmp_path):
+def test_actions_that_are_named_in_another_order_than_the_state(refusal, hashing, tmp_path):
     info = json.loads((file := write_droid(tmp_path, [droid_episode(0, 2)]) / "meta/info.json").read_text())
     names = [*(f"joint_{number}" for number in range(7)), "gripper"]
     info["features"][STATE]["names"], info["features"]["action"]["names"] = names, [names[1], names[0], *names[2:]]
     file.write_text(json.dumps(info))
     assert "action.joint_position[0] is 'joint_1', but observation/joint_position[0] is 'joint_0'" in refusal(tmp_path)
-    assert evaluate(tmp_path, droid.url, "--map", "action.joint_position=action[1,0,2:7]")["complete"]
+    assert evaluate(tmp_path, hashing.url, "--map", "action.joint_position=action[1,0,2:7]")["complete"]
 
 
-def test_cameras_that_are_counted_from_0_go_to_the_views_of_their_names(droid, tmp_path):
+def test_cameras_that_are_counted_from_0_go_to_the_views_of_their_names(hashing, tmp_path):
     from_0 = {CAMERAS[0]: CAMERAS[0].replace("_1_", "_0_"), CAMERAS[1]: CAMERAS[0]}
     dataset = write_droid(tmp_path, [{from_0.get(key, key): value for key, value in droid_episode(0, 2).items()}])
-    inputs = evaluate(dataset, droid.url)["servers"][0]["inputs"]
+    inputs = evaluate(dataset, hashing.url)["servers"][0]["inputs"]
     assert [inputs[LEFT], inputs[RIGHT], inputs[WRIST]] == [*from_0.values(), CAMERAS[2]]
 
 
@@ -158,16 +158,16 @@ def test_a_damaged_file(refusal, tmp_path, file, damage, said):
     assert said in refusal(tmp_path)
 
 
-def test_doubts_about_units_that_refuse_nothing(serve, droid, tmp_path, caplog, monkeypatch):
+def test_doubts_about_units_that_refuse_nothing(serve, hashing, tmp_path, caplog, monkeypatch):
     def doubts(server, change, state_check="refuse"):
         caplog.clear()
         dataset = write_droid(tmp_path / "data", [droid_episode(0) | change(droid_episode(0))])
         Evaluation(str(dataset), [server.url], tmp_path, None, {}, None, state_check)
         return " ".join(message for message in caplog.messages if "?" in message or "reaches" in message)
 
-    assert doubts(droid, dict) == ""
-    assert "reaches" in doubts(droid, lambda e: {STATE: np.degrees(e[STATE])}, "warn")
-    assert "velocities or offsets?" in doubts(droid, lambda e: {"action": e["action"] + [2, 0, 2, 0, 2, 0, 2, 0]})
+    assert doubts(hashing, dict) == ""
+    assert "reaches" in doubts(hashing, lambda e: {STATE: np.degrees(e[STATE])}, "warn")
+    assert "velocities or offsets?" in doubts(hashing, lambda e: {"action": e["action"] + [2, 0, 2, 0, 2, 0, 2, 0]})
     robots = (server := serve()).engine.policy.robots
     joints, gripper = robots[None].state
     monkeypatch.setitem(robots, None, replace(robots[None], state=(joints, replace(gripper, high=(100.0,)))))

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from dreamserve.loading.families import open_policy
+from dreamserve.planning.machine import imagined_gpus
+from dreamserve.planning.plan import Plan
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve.runner.kv_cache import block_bytes
 from dreamserve_lingbot.nn.network import outline
 from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_wan.sizes import TEXT_ROWS
@@ -60,7 +61,8 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path):
 def test_the_cache(embodiment, chunk_bytes, state_megabytes, blocks):
     policy = released_shape(embodiment)
     footprint = policy.footprint(BFLOAT16)
-    assert (block_bytes(footprint, BFLOAT16), footprint.window_blocks) == (chunk_bytes, blocks)
+    block_bytes = Plan(imagined_gpus(1, 0), BFLOAT16, footprint, 1, None).block_bytes
+    assert (block_bytes, footprint.window_blocks) == (chunk_bytes, blocks)
     assert round(2 * policy.layout.state_elements / 1e6) == state_megabytes
 
 

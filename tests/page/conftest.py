@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.browser import opening_browser, opening_tab
-from tests.support.episodes import DROID
+from tests.support.hashing import HASH
 from tests.support.servers import serving
 
 
@@ -20,5 +20,5 @@ def tab(browser, serve):  # after `serve`, so that it closes before the servers 
 @pytest.fixture(scope="module")
 def quick():
     """One server for the tests that look at sessions of their own."""
-    with serving(DROID, steps="0", kv_blocks=56) as server:
+    with serving(HASH, steps="0", kv_blocks=56) as server:
         yield server

@@ -12,9 +12,10 @@ from openpi_client import msgpack_numpy as openpi
 
 from tests.support.arbitrary import read_observation
 from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
+from tests.support.hashing import hashed
 from tests.support.robots import compressed
 
-CLEAN = episode("chunks").requests[0]
+CLEAN = hashed("chunks").requests[0]
 CAMERAS = (LEFT, RIGHT, WRIST)
 THIRD = "observation/exterior_image_2_left"
 
@@ -83,67 +84,67 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_form(droid, chunks, form):
-    with droid.robot() as robot:
+def test_form(hashing, chunks, form):
+    with hashing.robot() as robot:
         actions = chunks.check(0, robot.ask(FORMS[form]))["actions"]
     assert actions.dtype == np.float32
 
 
-def test_an_arrays_kind_may_be_its_dtypes_letter(droid, chunks):
+def test_an_arrays_kind_may_be_its_dtypes_letter(hashing, chunks):
     def with_kind(array):
         return msgpack_numpy.encode(array) | {b"kind": array.dtype.kind.encode()}
 
-    with droid.robot() as robot:
+    with hashing.robot() as robot:
         robot.send(msgpack.packb(CLEAN | {"seed": np.array(1140)}, default=with_kind))
         chunks.check(0, msgpack_numpy.unpackb(robot.socket.recv()))
 
 
 @pytest.mark.parametrize("library", [openpi, msgpack_numpy])
 @pytest.mark.parametrize("sent", [41, np.int32(41), b"41", np.array("41"), np.array(["41"]), np.str_("41"), ["41"]])
-def test_an_id_in_any_form_is_text(droid, library, sent):
-    assert read_observation(library.packb(CLEAN | {"session_id": sent}), droid.engine.policy)[0].session_id == "41"
+def test_an_id_in_any_form_is_text(hashing, library, sent):
+    assert read_observation(library.packb(CLEAN | {"session_id": sent}), hashing.engine.policy)[0].session_id == "41"
 
 
 @pytest.mark.parametrize("library", [openpi, msgpack_numpy])
 @pytest.mark.parametrize("sent", ["", np.array(""), np.array([""]), np.str_("")])
-def test_an_empty_prompt_is_valid(droid, library, sent):
-    assert read_observation(library.packb(CLEAN | {"prompt": sent}), droid.engine.policy)[1].prompt == ""
+def test_an_empty_prompt_is_valid(hashing, library, sent):
+    assert read_observation(library.packb(CLEAN | {"prompt": sent}), hashing.engine.policy)[1].prompt == ""
 
 
 @pytest.mark.parametrize("exterior", [LEFT, RIGHT])
-def test_one_exterior_camera_is_the_first_view_with_the_second_black(droid, exterior):
+def test_one_exterior_camera_is_the_first_view_with_the_second_black(hashing, exterior):
     alone = {key: value for key, value in CLEAN.items() if key not in (LEFT, RIGHT)} | {exterior: CLEAN[LEFT]}
-    with droid.robot() as first, droid.robot() as second:
+    with hashing.robot() as first, hashing.robot() as second:
         np.testing.assert_array_equal(first.ask(alone)["actions"], second.ask(changed(RIGHT, np.zeros_like))["actions"])
 
 
 @pytest.mark.parametrize(
     "frames", [CLEAN[RIGHT], [CLEAN[RIGHT]], compressed(CLEAN[RIGHT])], ids=["array", "list", "PNG"]
 )
-def test_a_misspelt_optional_camera_is_refused_and_known_clients_extra_cameras_pass(droid, frames):
+def test_a_misspelt_optional_camera_is_refused_and_known_clients_extra_cameras_pass(hashing, frames):
     misspelt, without = "observation/exterior_image_l_left", {key: CLEAN[key] for key in CLEAN if key != RIGHT}
-    assert f"{misspelt!r} holds pictures" in droid.robot().refused(without | {misspelt: frames})
+    assert f"{misspelt!r} holds pictures" in hashing.robot().refused(without | {misspelt: frames})
     stereo = {key.replace("_left", "_right"): frames for key in (LEFT, WRIST)}
     for request in (CLEAN | {misspelt: frames}, without | stereo, without | {"depth": np.zeros((180, 320, 1))}):
-        assert droid.robot().ask(request)["actions"].shape == (24, 8)
+        assert hashing.robot().ask(request)["actions"].shape == (24, 8)
 
 
-def read_wrist(droid, frame):
-    return read_observation(openpi.packb(cameras(lambda _: frame)), droid.engine.policy)[1].frames[2][0]
+def read_wrist(hashing, frame):
+    return read_observation(openpi.packb(cameras(lambda _: frame)), hashing.engine.policy)[1].frames[2][0]
 
 
-def test_other_sizes_are_scaled_and_padded_after_the_letterbox_is_removed(droid):
+def test_other_sizes_are_scaled_and_padded_after_the_letterbox_is_removed(hashing):
     row, column = np.mgrid[:180, :320]
     smooth = np.dstack([40 + row, 40 + column // 2, np.full_like(row, 200)]).astype(np.uint8)
     large = smooth.repeat(4, 0).repeat(4, 1)
     for sent in (large, image_tools.resize_with_pad(large, 224, 224), compressed(smooth, "JPEG")):
-        assert np.abs(read_wrist(droid, sent) - smooth.astype(int)).max() <= 6
+        assert np.abs(read_wrist(hashing, sent) - smooth.astype(int)).max() <= 6
 
     four_by_three = np.full((480, 640, 3), 200, np.uint8)
     expected = np.pad(four_by_three[:180, :240], ((0, 0), (40, 40), (0, 0)))
-    np.testing.assert_array_equal(read_wrist(droid, four_by_three), expected)
-    np.testing.assert_array_equal(read_wrist(droid, image_tools.resize_with_pad(four_by_three, 224, 224)), expected)
-    assert not read_wrist(droid, np.zeros((224, 224, 3), np.uint8)).any()
+    np.testing.assert_array_equal(read_wrist(hashing, four_by_three), expected)
+    np.testing.assert_array_equal(read_wrist(hashing, image_tools.resize_with_pad(four_by_three, 224, 224)), expected)
+    assert not read_wrist(hashing, np.zeros((224, 224, 3), np.uint8)).any()
 
 
 def test_conversions_are_logged_once_per_session_and_new_sessions_cannot_flood_the_log(serve, caplog):
@@ -168,14 +169,14 @@ def test_a_request_chooses_its_steps(droid, steps):
         episode("steps-5").play(robot, [0], sampling_params={"steps": steps})
 
 
-def test_a_rebuilt_session_with_its_own_sampling_gets_the_same_actions(droid, chunks):
+def test_a_rebuilt_session_with_its_own_sampling_gets_the_same_actions(hashing, chunks):
     choices = [{"seed": 7}, {"sampling_params": {"steps": "adaptive"}}, {"sampling_params": {"guidance_scale": 2.5}}]
     requests = [request | choice for request, choice in zip(chunks.requests, choices, strict=False)]
-    with droid.robot() as robot:
+    with hashing.robot() as robot:
         kept = [robot.ask(request)["actions"] for request in requests]
     for call, request in enumerate(requests):
-        robot = droid.robot()
+        robot = hashing.robot()
         reply = robot.ask(request | {"session_id": "own sampling"})
-        droid.hang_up(robot)
+        hashing.hang_up(robot)
         assert reply["session"]["history"] == ("rebuilt" if call else "new")
         np.testing.assert_array_equal(reply["actions"], kept[call])

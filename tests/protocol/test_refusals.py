@@ -11,10 +11,11 @@ import pytest
 from openpi_client import msgpack_numpy as openpi
 from PIL import Image
 
-from tests.support.episodes import DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST, episode
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST
+from tests.support.hashing import HASH, hashed
 from tests.support.servers import serving
 
-CHUNKS = episode("chunks")
+CHUNKS = hashed("chunks")
 GOOD = CHUNKS.requests[0]
 FRAME = GOOD[WRIST]
 GONE = object()
@@ -115,7 +116,7 @@ REFUSALS = {
 @pytest.fixture(scope="module")
 def full_server():
     """With both bounds reached: a request that was let in would evict the bystander, or its blocks."""
-    with serving(DROID, kv_blocks=14, max_sessions=2) as server:
+    with serving(HASH, kv_blocks=14, max_sessions=2) as server:
         server.bystander = server.robot()
         CHUNKS.play(server.bystander, [0, 1])
         yield server
@@ -156,13 +157,13 @@ def test_refusal(full_server, name):
     ],
     ids=["frames", "pixels", "text and nesting", "range"],
 )
-def test_a_request_at_the_limits_is_served(droid, changes):
-    with droid.robot() as robot:
+def test_a_request_at_the_limits_is_served(hashing, changes):
+    with hashing.robot() as robot:
         assert robot.ask(GOOD | changes)["actions"].shape == (24, 8)
 
 
-def test_a_message_past_64_mib_is_explained_in_the_text_and_the_close_frame(droid):
-    robot = droid.robot()
+def test_a_message_past_64_mib_is_explained_in_the_text_and_the_close_frame(hashing):
+    robot = hashing.robot()
     message = robot.refused(bytes((64 << 20) + 1))
     assert "67,108,865 bytes" in message and "64 MiB" in message
     assert robot.socket.close_reason == message

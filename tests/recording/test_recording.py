@@ -24,6 +24,8 @@ CHUNKS = episode("chunks")
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
 FORMAT_2 = DATA / "format-2" / "droid.msgpack"
 
+pytestmark = pytest.mark.real_model
+
 
 def replay(recording, url=None, tolerance=0.0, video=None, **options):
     return replay_command.replay(recording, url, None, tolerance, video, **options)

@@ -12,7 +12,7 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.server import listener
 from dreamserve.sessions.ids import key_of
-from tests.support.episodes import DROID
+from tests.support.hashing import HASH
 from tests.support.robots import Robot
 from tests.support.servers import serving
 
@@ -21,7 +21,7 @@ KEY = "s3cret-key"
 
 @pytest.fixture(scope="module")
 def locked():
-    with serving(DROID, api_key=KEY) as server:
+    with serving(HASH, api_key=KEY) as server:
         yield server
 
 
@@ -52,11 +52,11 @@ def test_the_key_opens_the_socket_and_health_needs_none(locked, chunks):
     assert KEY not in str(locked.status()) + repr(locked.engine.config)
 
 
-def test_a_page_from_another_origin_is_refused(droid):
+def test_a_page_from_another_origin_is_refused(hashing):
     for origin in ("https://example.com", "null", "http://127.0.0.1:1"):
-        assert denial(droid, origin=origin) == 403
-        assert droid.http("/v1/sessions?idle_seconds=0", "DELETE", {"Origin": origin})[0] == 403
-    with droid.robot(origin=droid.http_url) as robot:
+        assert denial(hashing, origin=origin) == 403
+        assert hashing.http("/v1/sessions?idle_seconds=0", "DELETE", {"Origin": origin})[0] == 403
+    with hashing.robot(origin=hashing.http_url) as robot:
         assert robot.handshake["needs_session_id"]
 
 
@@ -102,10 +102,10 @@ def test_beyond_loopback_and_with_no_key_only_robots_and_monitors_need_no_token(
 
 
 def test_a_restart_takes_the_port_that_its_robots_have_just_left():
-    with serving(DROID, steps="0") as server:
+    with serving(HASH, steps="0") as server:
         robot = server.robot()
         robot.refused("so that the server closes first")
-    with serving(DROID, steps="0", port=server.url.rpartition(":")[2]) as again:
+    with serving(HASH, steps="0", port=server.url.rpartition(":")[2]) as again:
         assert again.url == server.url and again.robot().handshake == robot.handshake
 
 

@@ -23,6 +23,8 @@ HANDSHAKE = {
     "action_space": "joint_position",
 }
 
+pytestmark = pytest.mark.real_model
+
 
 @dataclass
 class PolicyServerConfig:

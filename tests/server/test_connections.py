@@ -9,13 +9,12 @@ from websockets.exceptions import InvalidStatus
 
 from dreamserve.engine.engine import Engine
 from dreamserve.server import acceptor, transport
-from dreamserve_dreamzero.policy import DreamZeroPolicy
-from tests.support.episodes import episode
+from tests.support.hashing import HashPolicy, hashed
 from tests.support.robots import PATIENCE
 from tests.support.rude import RawRobot
 from tests.support.servers import Gate, wait_for
 
-OTHER = episode("uneven-frames")
+OTHER = hashed("uneven-frames")
 
 
 def test_a_named_session_outlives_its_socket_and_an_unnamed_one_does_not(serve, chunks):
@@ -34,8 +33,8 @@ def test_a_named_session_outlives_its_socket_and_an_unnamed_one_does_not(serve, 
     assert server.blocks_held() == 0
 
 
-def test_a_reset_ends_what_it_names_and_nothing_of_another_robots(droid, chunks):
-    with droid.robot() as mine, droid.robot() as theirs:
+def test_a_reset_ends_what_it_names_and_nothing_of_another_robots(hashing, chunks):
+    with hashing.robot() as mine, hashing.robot() as theirs:
         for robot, session_id in ((mine, "mine"), (mine, "mine too"), (theirs, "theirs")):
             chunks.play(robot, [0], session_id=session_id)
         mine.reset(session_ids=[])
@@ -46,17 +45,17 @@ def test_a_reset_ends_what_it_names_and_nothing_of_another_robots(droid, chunks)
         mine.reset()
         assert chunks.play(mine, [0], session_id="mine") == ["new"]
         assert chunks.play(theirs, [1], session_id="theirs") == ["kept"]
-        droid.hang_up(theirs)
+        hashing.hang_up(theirs)
         mine.reset(session_id="theirs")
         assert chunks.play(mine, [0], session_id="theirs") == ["new"]
 
 
-def test_a_reset_just_before_a_close_still_counts(droid, chunks):
-    robot = droid.robot()
+def test_a_reset_just_before_a_close_still_counts(hashing, chunks):
+    robot = hashing.robot()
     chunks.play(robot, [0, 1], session_id="parting")
     robot.send({"endpoint": "reset"})
-    droid.hang_up(robot)
-    with droid.robot() as robot:
+    hashing.hang_up(robot)
+    with hashing.robot() as robot:
         assert chunks.play(robot, [0], session_id="parting") == ["new"]
 
 
@@ -158,8 +157,8 @@ def test_pongs_that_never_come_close_nothing(serve, chunks):
 
 
 def test_while_the_model_loads_the_handshake_comes_and_the_reply_waits(serve, chunks, monkeypatch):
-    may_load, load = threading.Event(), DreamZeroPolicy.load
-    monkeypatch.setattr(DreamZeroPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
+    may_load, load = threading.Event(), HashPolicy.load
+    monkeypatch.setattr(HashPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
     server = serve(wait=False)
     patient, impatient = server.robot(), server.robot()
     assert patient.handshake["image_resolution"] == [180, 320]
@@ -175,8 +174,8 @@ def test_while_the_model_loads_the_handshake_comes_and_the_reply_waits(serve, ch
 
 def test_requests_held_during_loading_keep_their_order(serve, chunks, monkeypatch):
     """Or a socket that a robot has given up on would count as the retry, and take the session from it."""
-    may_load, load, held = threading.Event(), DreamZeroPolicy.load, []
-    monkeypatch.setattr(DreamZeroPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
+    may_load, load, held = threading.Event(), HashPolicy.load, []
+    monkeypatch.setattr(HashPolicy, "load", lambda *arguments: may_load.wait(PATIENCE) and load(*arguments))
     wait = Engine._wait_until_loaded
     monkeypatch.setattr(Engine, "_wait_until_loaded", lambda *given: held.append(1) or wait(*given))
     server, robots = serve(wait=False), []

@@ -12,13 +12,11 @@ import torch
 from dreamserve.engine import worker
 from dreamserve.runner.runner import WarmupTimings
 from dreamserve.sessions.ids import key_of
-from dreamserve_dreamzero.nn.passes import Passes
-from dreamserve_wan.vae import Vae
-from tests.support.episodes import DROID, episode
+from tests.support.hashing import HASH, HashModel, hashed
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, raising, serve_process, wait_for
 
-OTHER = episode("uneven-frames")
+OTHER = hashed("uneven-frames")
 
 
 def not_finite(outcome):
@@ -42,7 +40,8 @@ def test_a_failed_step_costs_only_its_own_blocks(serve, chunks, monkeypatch, fau
     OTHER.play(bystander, [0])
     with monkeypatch.context() as patch:
         if fault is None:  # after its commit has written to the pool
-            patch.setattr(Passes, "predictor", raising(RuntimeError("halfway")))
+            commit, halfway = HashModel.commit, raising(RuntimeError("halfway"))
+            patch.setattr(HashModel, "commit", lambda *given: halfway(commit(*given)))
         for failing, session_id in ((robot, "arm"), (server.robot(), "newcomer")):
             gate.fault = fault
             failing.send(chunks.requests[2] | {"session_id": session_id})
@@ -58,7 +57,7 @@ def test_a_video_that_an_operator_asked_for_cannot_block_the_robot(serve, chunks
     server = serve()
     robot = server.robot()
     chunks.play(robot, [0], session_id="arm")
-    monkeypatch.setattr(Vae, "decode", raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(HashModel, "decode", raising(torch.OutOfMemoryError()))
     assert server.http(f"/ui/data/sessions/{key_of('arm')}/video", "POST")[0] == 204
     robot.send(chunks.requests[1] | {"session_id": "arm"})
     assert "OutOfMemoryError" in robot.error(1011)
@@ -134,9 +133,9 @@ def test_a_device_lost_between_steps_is_noticed(serve, lingering, monkeypatch):
 
 
 def test_a_warm_up_that_finds_a_wrong_rebuild_never_reports_ready(serve, chunks, monkeypatch):
-    commit = Passes.commit
+    commit = HashModel.commit
     drift = iter(range(10**6))
-    monkeypatch.setattr(Passes, "commit", lambda call, latents, start: commit(call, latents + next(drift) / 1e3, start))
+    monkeypatch.setattr(HashModel, "commit", lambda model, lease, x, at: commit(model, lease, x + next(drift), at))
     backend = serve(wait=False, warm_up=True).engine.backend
     assert "a rebuilt session's actions differ" in backend.failed.result(PATIENCE)
     assert not backend.ready.done()
@@ -174,22 +173,22 @@ def with_a_trap(folder):
     """A step waits while the file `hold` exists, and kills its worker if `die` does."""
     return f"""
         import pathlib, time
-        from dreamserve_dreamzero.model import DreamZero
-        folder, step = pathlib.Path({str(folder)!r}), DreamZero.step
+        from tests.support.hashing import HashModel
+        folder, step = pathlib.Path({str(folder)!r}), HashModel.step
         def trapped(*arguments):
             while (folder / "hold").exists():
                 time.sleep(0.01)
             if (folder / "die").exists():
                 raise SystemExit
             return step(*arguments)
-        DreamZero.step = trapped
+        HashModel.step = trapped
     """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
-    with serve_process(DROID, prelude=with_a_trap(tmp_path)) as server:
+    with serve_process(HASH, prelude=with_a_trap(tmp_path)) as server:
         running, queued, idle = server.robot(), server.robot(), server.robot()
         (tmp_path / "hold").touch()
         for robot, state in ((running, "running"), (queued, "waiting")):
@@ -203,14 +202,13 @@ def test_a_signal_lets_the_running_step_finish(chunks, tmp_path, number):
         chunks.check(0, running.receive())
         assert (running.close_code(), idle.close_code(), server.process.wait(PATIENCE)) == (1012, 1012, 0)
         log = server.log()
-    assert all(said in log for said in (f"loaded {DROID}", "pool: ", "robots that fit without rebuilding", server.url))
+    assert all(said in log for said in ("loaded hash", "pool: ", "robots that fit without rebuilding", server.url))
     assert "Traceback" not in log and "ERROR" not in log
 
 
 @pytest.mark.slow
 def test_the_process_exits_non_zero_after_a_fatal_fault(chunks, tmp_path):
-    with serve_process(prelude=with_a_trap(tmp_path)) as server:
-        assert "UNTRAINED" in server.log()
+    with serve_process(HASH, prelude=with_a_trap(tmp_path)) as server:
         (tmp_path / "die").touch()
         robot = server.robot()
         robot.send(chunks.requests[0])

@@ -20,19 +20,20 @@ from dreamserve.protocol.codec import pack
 from dreamserve.protocol.pictures import Encoded
 from dreamserve.sessions.ids import key_of
 from tests.support import rude
-from tests.support.episodes import DROID, LEFT, RIGHT, WRIST
+from tests.support.episodes import LEFT, RIGHT, WRIST
+from tests.support.hashing import HASH
 from tests.support.robots import PATIENCE, compressed
 from tests.support.rude import RawRobot
 from tests.support.servers import Gate, serve_process, wait_for
 
 
 @pytest.mark.parametrize("after_pixels", [False, True])
-def test_a_pictures_compressed_text_is_never_unpacked(droid, chunks, monkeypatch, after_pixels):
+def test_a_pictures_compressed_text_is_never_unpacked(hashing, chunks, monkeypatch, after_pixels):
     monkeypatch.setattr(PngImagePlugin, "_safe_zlib_decompress", None)
     request = dict(chunks.requests[0])
     for key in (LEFT, RIGHT, WRIST):
         request[key] = [rude.with_chunks(compressed(request[key]), rude.compressed_text(40), after_pixels)] * 16
-    with droid.robot() as robot:
+    with hashing.robot() as robot:
         chunks.check(0, robot.ask(request))
 
 
@@ -71,16 +72,16 @@ def test_huge_pictures_wait_only_for_each_other_and_abandoned_ones_are_not_decod
     ],
     ids=["nested", "disguised", "digits"],
 )
-def test_a_prompt_that_would_take_seconds_to_clean_is_refused(droid, chunks, monkeypatch, prompt, said):
+def test_a_prompt_that_would_take_seconds_to_clean_is_refused(hashing, chunks, monkeypatch, prompt, said):
     passes, fix = [], ftfy.fix_encoding
     monkeypatch.setattr(ftfy, "fix_encoding", lambda *given: passes.append(1) or fix(*given))
-    assert said in droid.robot().refused(chunks.requests[0] | {"prompt": prompt})
+    assert said in hashing.robot().refused(chunks.requests[0] | {"prompt": prompt})
     assert len(passes) < 10
 
 
-def test_text_as_people_send_it_is_cleaned_as_before(droid, chunks):
+def test_text_as_people_send_it_is_cleaned_as_before(hashing, chunks):
     def actions(prompt):
-        with droid.robot() as robot:
+        with hashing.robot() as robot:
             return robot.ask(chunks.requests[0] | {"prompt": prompt, "sampling_params": {"steps": [0]}})["actions"]
 
     np.testing.assert_array_equal(actions("the cup &amp;amp;amp; the\n&#98;owl"), actions("the cup & the bowl"))
@@ -129,18 +130,18 @@ def test_a_message_is_let_go_once_it_has_been_answered_or_refused(serve, chunks)
         gc.enable()
 
 
-def test_a_message_in_fragments_and_one_past_all_limits(droid, chunks):
+def test_a_message_in_fragments_and_one_past_all_limits(hashing, chunks):
     message = pack(rude.padded(chunks.requests[0], 9 << 20))
-    with droid.robot() as robot:
+    with hashing.robot() as robot:
         robot.socket.send(message[start : start + 70_000] for start in range(0, len(message), 70_000))
         chunks.check(0, robot.receive())
         robot.socket.socket.sendall(b"\x82\xff" + (129 << 20).to_bytes(8) + bytes(4))
         assert robot.close_code() == 1009
-    wait_for(lambda: droid.status()["messages"]["bytes"] == 0)
+    wait_for(lambda: hashing.status()["messages"]["bytes"] == 0)
 
 
-def test_a_ping_cannot_claim_to_be_large(droid):
-    with droid.robot() as robot:
+def test_a_ping_cannot_claim_to_be_large(hashing):
+    with hashing.robot() as robot:
         robot.socket.socket.sendall(b"\x89\xff" + (100 << 20).to_bytes(8) + bytes(4))
         assert robot.close_code() is None
 
@@ -149,7 +150,7 @@ def test_a_ping_cannot_claim_to_be_large(droid):
 def test_silent_connections_cannot_use_up_the_files(chunks, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     with (
-        serve_process(DROID, "--device", "cpu", "--state-dir", tmp_path, prelude=limit) as server,
+        serve_process(HASH, "--device", "cpu", "--state-dir", tmp_path, prelude=limit) as server,
         ExitStack() as silent,
     ):
         idle, port = server.robot(), int(server.url.rpartition(":")[2])

@@ -11,10 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from dreamserve.protocol.step import Journal
 from dreamserve.sessions.ids import key_of
 from tests.support.checkpoints import make_runner, prepare, run_step
-from tests.support.episodes import DROID, episode
+from tests.support.hashing import HASH, hashed
 from tests.support.servers import Gate, wait_for
 
-OBSERVATIONS = [episode("single-frames").requests[call] for call in (0, 1)]
+OBSERVATIONS = [hashed("single-frames").requests[call] for call in (0, 1)]
 NAMES, CHOICES = st.sampled_from("abcd"), st.sampled_from([0, 1])
 BLOCKS, MAX_SESSIONS = 14, 3
 
@@ -22,7 +22,7 @@ BLOCKS, MAX_SESSIONS = 14, 3
 def test_any_order(serve):
     server = serve(kv_blocks=BLOCKS, max_sessions=MAX_SESSIONS, steps="0")
     gate, pool, table = Gate(server), server.engine.backend.runner.pool, server.engine.sessions.table
-    lone_runner, nonces, seen = make_runner(DROID, steps="0"), itertools.count(), set()
+    lone_runner, nonces, seen = make_runner(HASH, steps="0"), itertools.count(), set()
 
     @cache
     def alone(history):

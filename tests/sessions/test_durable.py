@@ -12,7 +12,8 @@ import pytest
 from dreamserve.errors import StartupError
 from dreamserve.sessions import journal_file, store
 from dreamserve.sessions.folder import Folder
-from tests.support.episodes import DATA, DROID
+from tests.support.episodes import DATA
+from tests.support.hashing import HASH
 from tests.support.killing import survive_kills
 from tests.support.robots import PATIENCE
 from tests.support.servers import file_of, raising, serving, wait_for
@@ -39,7 +40,7 @@ def test_killing_the_server_loses_no_answered_step(tmp_path):
 def test_a_restart_keeps_named_sessions_and_answers_a_retry(tmp_path, chunks):
     folder, name = tmp_path / "state", "../../arm\0"
     last = chunks.requests[1] | {"session_id": name, "return_video": True}
-    with serving(DROID, state_dir=folder) as server:
+    with serving(HASH, state_dir=folder) as server:
         robot = server.robot()
         chunks.play(robot, [0])
         chunks.play(robot, [0], session_id=name)
@@ -47,10 +48,10 @@ def test_a_restart_keeps_named_sessions_and_answers_a_retry(tmp_path, chunks):
         original = robot.ask(last)
         assert {*folder.iterdir()} == {file_of(folder, name), file_of(folder, "at the end of a window")}
         assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, file_of(folder, name))] == [0o700, 0o600]
-        with pytest.raises(StartupError, match="in use by another server"), serving(DROID, state_dir=folder):
+        with pytest.raises(StartupError, match="in use by another server"), serving(HASH, state_dir=folder):
             pass
 
-    with serving(DROID, state_dir=folder) as server:
+    with serving(HASH, state_dir=folder) as server:
         robot = server.robot()
         np.testing.assert_equal(robot.ask(last), original)
         assert chunks.play(robot, [2, 3], session_id=name) == ["rebuilt", "kept"]
@@ -62,14 +63,14 @@ def test_a_restart_keeps_named_sessions_and_answers_a_retry(tmp_path, chunks):
 
 def test_a_restart_costs_no_history_with_no_flag(chunks, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    with serving(DROID, state_dir=None) as server, serving(DROID, state_dir=None) as beside_it:
+    with serving(HASH, state_dir=None) as server, serving(HASH, state_dir=None) as beside_it:
         chunks.play(server.robot(), [0, 1], session_id="arm")
         assert chunks.play(beside_it.robot(), [0], session_id="arm") == ["new"]
     port = server.url.rpartition(":")[2]
     assert file_of(tmp_path / "dreamserve" / f"port-{port}", "arm").exists()
-    with serving(DROID, port=port, state_dir="none") as server:
+    with serving(HASH, port=port, state_dir="none") as server:
         assert chunks.play(server.robot(), [0], session_id="arm") == ["new"] and server.status()["state_dir"] is None
-    with serving(DROID, port=port, state_dir=None) as server:
+    with serving(HASH, port=port, state_dir=None) as server:
         assert chunks.play(server.robot(), [2], session_id="arm") == ["rebuilt"]
 
 
@@ -97,6 +98,7 @@ def test_no_connected_robots_file_is_deleted_and_the_new_episode_is_refused(serv
     assert chunks.play(server.robot(), [0], session_id="d") == ["new"]
 
 
+@pytest.mark.real_model
 def test_a_format_1_file_opens(serve, chunks, tmp_path):
     shutil.copy(file_of(DATA / "format-1", "arm"), tmp_path)
     robot = serve(state_dir=tmp_path).robot()

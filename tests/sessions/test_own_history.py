@@ -17,12 +17,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from dreamserve.protocol.step import Journal
 from tests.support.checkpoints import make_runner, prepare, run_step
-from tests.support.episodes import DROID, WRIST, drawn_frame, episode
+from tests.support.episodes import WRIST, drawn_frame
+from tests.support.hashing import HASH, hashed
 from tests.support.robots import ServerSaid
 from tests.support.rude import RawRobot, padded, relay_to
 from tests.support.servers import Gate, file_of, serve_process, wait_for
 
-CHUNKS = episode("chunks")
+CHUNKS = hashed("chunks")
 
 
 def swap(first, second):
@@ -127,14 +128,14 @@ def test_after_two_robots_have_shared_an_id_neither_can_resume_it(serve, tmp_pat
     np.testing.assert_equal(server.robot().ask(as_arm(1)), started_over)  # a retry is still known for what it is
 
 
-def test_twins_that_sent_the_same_first_bytes_are_found_out(droid):
-    first, second = droid.robot(), droid.robot()
+def test_twins_that_sent_the_same_first_bytes_are_found_out(hashing):
+    first, second = hashing.robot(), hashing.robot()
     for robot in (first, second):
         CHUNKS.play(robot, [0], session_id="twins")
     second.ask(CHUNKS.requests[3] | {"session_id": "twins"})
-    droid.hang_up(second)
+    hashing.hang_up(second)
     assert "taken over" in first.refused(CHUNKS.requests[1] | {"session_id": "twins"})
-    with droid.robot() as again:
+    with hashing.robot() as again:
         assert again.ask(CHUNKS.requests[1] | {"session_id": "twins"})["session"]["history"] == "lost"
 
 
@@ -189,7 +190,7 @@ def test_a_server_whose_folder_was_removed_leaves_its_successors_files_alone(ser
 
 @pytest.mark.slow
 def test_at_the_limit_on_open_files_a_request_fails_and_nothing_is_lost(tmp_path):
-    with serve_process(DROID, "--device", "cpu", "--state-dir", tmp_path, "--max-sessions", 1) as server:
+    with serve_process(HASH, "--device", "cpu", "--state-dir", tmp_path, "--max-sessions", 1) as server:
         robots = {name: server.robot() for name in ("on disk", "in memory")}
         for name, robot in robots.items():
             CHUNKS.play(robot, [0, 1], session_id=name)
@@ -206,7 +207,7 @@ def test_at_the_limit_on_open_files_a_request_fails_and_nothing_is_lost(tmp_path
 
 def test_any_order_of_rudeness(serve, tmp_path):
     server = serve(state_dir=tmp_path, max_sessions=1, kv_blocks=14, steps="0")
-    gate, runner, unique, seen = Gate(server), make_runner(DROID, steps="0"), itertools.count(), set()
+    gate, runner, unique, seen = Gate(server), make_runner(HASH, steps="0"), itertools.count(), set()
     names, moves = st.sampled_from(range(3)), st.sampled_from([0, 1])
 
     def observation(name, move):  # no two robots see the same

@@ -64,7 +64,7 @@ def install_echo(folder):
     (info := folder / "echo_family-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: echo_family\nVersion: 0\n")
     [architecture] = json.loads((ECHO / "checkpoint" / "config.json").read_text())["architectures"]
-    (info / "entry_points.txt").write_text(f"[dreamserve.loading.families]\n{architecture} = echo_family:EchoPolicy\n")
+    (info / "entry_points.txt").write_text(f"[dreamserve.families]\n{architecture} = echo_family:EchoPolicy\n")
     return [str(folder), str(ECHO)]
 
 

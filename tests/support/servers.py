@@ -22,7 +22,6 @@ from dreamserve.server.listener import reserve_port
 from dreamserve.server.transport import Peer
 from dreamserve.sessions.ids import key_of
 from tests.support.forking import ForkedCommand
-from tests.support.memos import with_shared_weights
 from tests.support.robots import PATIENCE, Robot
 
 COMMAND = [sys.executable, "-m", "dreamserve"]
@@ -107,15 +106,11 @@ def serving(model, *, wait=True, warm_up=False, patience=PATIENCE, **settings):
     """A server in a thread of this process. `.engine` and `.service` are its inside.
 
     Warm-up would double the time of most tests. It runs where they ask, with `compile`, on a GPU, and in every process.
-    Those servers also load weights of their own: see memos.py.
     """
     config = make_config(model, **settings)
     listener = reserve_port(config)
-    port = listener.getsockname()[1]
-    if warm_up or config.compile or config.device != ("cpu",):
-        engine = make_engine(config, port=port)
-    else:
-        engine = make_engine(config, with_shared_weights(config) if wait else None, port)
+    engine = make_engine(config, port=listener.getsockname()[1])
+    if not (warm_up or config.compile or config.device != ("cpu",)):
         engine.backend._start_runner = partial(start_cold, engine)
     server = Server(engine, listener)
     running = Running(server.url, config.api_key)
