@@ -122,7 +122,7 @@ def test_inductor_gives_the_recorded_actions(serve, caplog):
     assert "compilation failed" not in caplog.text
     with torch.compiler.set_stance("fail_on_recompile"):
         for name in ("chunks", "single-frames", "uneven-frames", "prompts"):
-            episode(name).play(server.robot())
+            episode(name).play(server.robot("/?history=on"))
         for name in ("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive"):
             episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
 

@@ -19,6 +19,7 @@ from tests.support.namespace import in_namespace
 from tests.support.robots import PATIENCE
 from tests.support.servers import run_command, serve_process, wait_for
 
+pytestmark = pytest.mark.real_model
 FLEET = ("--replicas", 2, "--device", "cpu")
 NAMES = ("chunks", "single-frames", "prompts")
 
@@ -48,7 +49,7 @@ def freeze_mid_step(server, among=None):
 def three_robots(server, disturb=lambda: None):
     """Each must get its recorded actions, and no error."""
     with ThreadPoolExecutor(3) as threads:
-        runs = [threads.submit(episode(name).play, server.robot()) for name in NAMES]
+        runs = [threads.submit(episode(name).play, server.robot("/?history=on")) for name in NAMES]
         disturb()
         histories = [history for run in runs for history in run.result()]
     server.robots.close()

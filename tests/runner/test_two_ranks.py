@@ -13,6 +13,8 @@ from tests.support.episodes import CHECKPOINTS, DROID, episode
 from tests.support.robots import PATIENCE
 from tests.support.servers import serve_process, wait_for
 
+pytestmark = pytest.mark.real_model
+
 
 def second_rank(server):
     (child,) = (
@@ -27,7 +29,7 @@ def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
     linger = "from dreamserve.server import lifecycle; lifecycle.LINGER_SECONDS = 3600"
     with serve_process(DROID, "--device", "cpu,cpu", "--kv-blocks", 7, "--adapter", adapter, prelude=linger) as server:
         for name in ("prompts", "single-frames", "uneven-frames", *(f"steps-{n}" for n in (5, 6, 7, 16, "adaptive"))):
-            episode(name).play(server.robot(), sampling_params={"steps": episode(name).steps})
+            episode(name).play(server.robot("/?history=on"), sampling_params={"steps": episode(name).steps})
         episode("guidance-1").play(server.robot(), sampling_params={"guidance_scale": 1})
         server.robots.close()
 
