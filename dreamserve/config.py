@@ -1,135 +1,154 @@
-"""The server's settings. Each field is both a flag and a key of the YAML file, and both are read by the same parser."""
+"""The server's settings. Each field is a flag, a key of the YAML file and an argument of `dreamserve.load`."""
 
 import difflib
+import json
 import os
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from inspect import isfunction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import yaml
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter, ValidationError
 
-from dreamserve import parsers
-from dreamserve.errors import StartupError
+from dreamserve.errors import StartupError, complaint
+from dreamserve.loading.settings_file import read_settings_file
 from dreamserve.policy import ModelOptions
-from dreamserve.units import parse_bytes
 
 API_KEY_VARIABLE = "DREAMSERVE_API_KEY"
-_MAPS = ("adapter", "sampling")
-REPEATABLE = (*_MAPS, "allowed_host")  # flags that may be given more than once
-_LISTS = (*REPEATABLE, "steps", "device")
 _FOR_THE_SOCKET = ("host", "port", "reply", "allowed_host", "api_key", "api_key_file", "tls_cert", "tls_key")
 
 
-def _setting(parse: Callable[[Any], Any], help: str, default: Any = None, *, runs_model: bool = False) -> Any:
-    """`runs_model` marks the settings that `plan` and `bench` share with `serve`."""
-    return field(
-        default=default, repr=parse is not parsers.key, metadata={"parse": parse, "help": help, "model": runs_model}
-    )
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple | set | Mapping) or not str(value).strip():
+        raise ValueError("one value (in a file, quote text that starts with a bracket)")
+    return str(value).strip()
+
+
+def _joined(value: Any) -> str:
+    return ",".join(map(_as_typed, value)) if isinstance(value, list | tuple) else _as_typed(value)
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    names = [name.strip().lower().removesuffix(".") for name in _joined(value).split(",")]
+    if not all(re.fullmatch(r"[\w-]+(\.[\w-]+)*", name, re.ASCII) for name in names):
+        raise ValueError("a name such as gpu-box.example.org, without a scheme, port or wildcard")
+    return tuple(names)
+
+
+def _folder_or_none(value: Any) -> Path | str:
+    return "none" if _as_typed(value).lower() == "none" else Path(os.path.expanduser(_as_typed(value))).absolute()
+
+
+def _steps(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(value) == 1 and str(value[0]) != "0":
+        raise ValueError("a list with step 0")  # alone, the number would be read as a schedule's name
+    return _joined(value)
+
+
+def _pairs(value: Any) -> dict[str, str]:
+    """A list in a value keeps its brackets, so that [8] is never read as 8."""
+    if isinstance(value, Mapping):
+        value = [
+            f"{k}=[{_joined(v)}]" if isinstance(v, list | tuple) else f"{k}={'' if v is None else v}"
+            for k, v in value.items()
+        ]
+    items = value if isinstance(value, list | tuple) else [value]
+    pairs = [re.fullmatch(r"\s*(\w[\w.-]*)\s*=\s*(\S.*?)\s*", str(item), re.ASCII) for item in items]
+    if len(named := {pair[1]: pair[2] for pair in pairs if pair}) != len(items):
+        raise ValueError("NAME=VALUE, with distinct names made of letters, digits, '_', '-' and '.'")
+    return named
+
+
+def _with_unit(value: Any) -> Any:
+    if not (isinstance(value, int) or re.fullmatch(r"[\d.]+\s*([kmgt]i?)?b", _as_typed(value).lower())):
+        raise ValueError("an amount with its unit, such as 80GB or 80 GiB")
+    return value.strip() if isinstance(value, str) else value
+
+
+def _devices(value: Any) -> tuple[str, ...]:
+    names = _joined(value).lower().replace(" ", "")
+    if not re.fullmatch(r"auto|cpu(,cpu)?|cuda(:\d+)?|(cuda:\d+),(?!\3$)cuda:\d+", names):
+        raise ValueError("auto, cpu, cuda, cuda:N, or two GPUs such as cuda:0,cuda:1")
+    return tuple(names.split(","))
+
+
+_TYPED, _WORD = BeforeValidator(_as_typed), BeforeValidator(lambda value: _as_typed(value).lower())
+Text = Annotated[str, _TYPED]
+Count = Annotated[PositiveInt, _TYPED]
+Bytes = Annotated[ByteSize, BeforeValidator(_with_unit), AfterValidator(int)]
+UserPath = Annotated[Path, BeforeValidator(lambda value: os.path.expanduser(_as_typed(value)))]
+_Key = Annotated[Text, Field(pattern=r"^[!-~]+$")]
+_History = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value), _WORD]
+
+
+def _setting(kind: Any, help: str, default: Any = None) -> Any:
+    """`kind` is a type that pydantic knows, or a function that raises ValueError with what it expected."""
+    return field(default=default, repr=kind is not _Key, metadata={"kind": kind, "help": help})
+
+
+def _choice(words: str, help: str, default: str | None = None) -> Any:
+    return _setting(Annotated[Literal[tuple(words.split())], _WORD], help, default)
 
 
 @dataclass(frozen=True)
 class Config:
+    # Those that run the model, which `plan` and `bench` share with `serve`:
     model: str | None = _setting(
-        parsers.text,
-        "a checkpoint's folder, its name on the hub, or an untrained one: demo, random-14b or random-lingbot",
-        runs_model=True,
+        Text, "a checkpoint's folder, its name on the hub, or demo, random-14b or random-lingbot"
     )
-    revision: str | None = _setting(
-        parsers.text,
-        "a commit, tag or branch on the hub; main is the newest (default: the one served last)",
-        runs_model=True,
+    revision: str | None = _setting(Text, "a commit, tag or branch on the hub (default: the one served last)")
+    tokenizer: str | None = _setting(Text, "a folder or hub name with tokenizer.json")
+    embodiment: str | None = _setting(Text, "the robot's name or file, where the checkpoint has several or none")
+    prompt_template: str | None = _setting(Text, "for a new robot: its training sentence, with {task}")
+    layout: str | None = _choice("grid row", "how training joined the views: grid or row")
+    base: str | None = _setting(Text, "the base of a checkpoint that holds only part of the model")
+    adapter: Mapping[str, str] | None = _setting(_pairs, "NAME=PATH of a fine-tune; repeatable")
+    steps: str | None = _setting(_steps, "8 (default), 5, 6, 7, 16, adaptive, or a list, as 0,1,6,11 for four")
+    sampling: Mapping[str, str] | None = _setting(_pairs, "NAME=VALUE, a default of the model's recipe; repeatable")
+    noise: str = _choice("device cpu", "device, or cpu: the same on any machine", "device")
+    device: tuple[str, ...] = _setting(_devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",))
+    dtype: str = _choice(
+        "auto bfloat16 float32 fp8 nvfp4", "bfloat16 (a GPU's default), float32 (a CPU's), fp8, or nvfp4", "auto"
     )
-    tokenizer: str | None = _setting(parsers.text, "a folder or hub name with tokenizer.json", runs_model=True)
-    embodiment: str | None = _setting(
-        parsers.text, "the robot's name or file, where the checkpoint has several or none", runs_model=True
+    compile: bool | None = _setting(Annotated[bool, _WORD], "true (a GPU's default) or false (a CPU's)")
+    attention: str = _choice(
+        "auto flash cudnn efficient math", "auto (default: the fastest), flash, cudnn, efficient or math", "auto"
     )
-    prompt_template: str | None = _setting(
-        parsers.text, "for a new robot: its training sentence, with {task}", runs_model=True
-    )
-    layout: str | None = _setting(
-        parsers.one_of("grid", "row"), "how training joined the views: grid or row", runs_model=True
-    )
-    base: str | None = _setting(
-        parsers.text, "the base of a checkpoint that holds only part of the model", runs_model=True
-    )
-    adapter: Mapping[str, str] | None = _setting(
-        parsers.pairs("NAME=PATH"), "NAME=PATH of a fine-tune; repeatable", runs_model=True
-    )
-    steps: str | None = _setting(
-        parsers.text, "8 (default), 5, 6, 7, 16, adaptive, or a list, as 0,1,6,11 for four", runs_model=True
-    )
-    sampling: Mapping[str, str] | None = _setting(
-        parsers.pairs("NAME=VALUE"), "NAME=VALUE, a default of the recipe in /v1/status; repeatable", runs_model=True
-    )
-    noise: str = _setting(
-        parsers.one_of("device", "cpu"), "device, or cpu: the same on any machine", "device", runs_model=True
-    )
+    kv_blocks: int | None = _setting(Count, "the pool's size (default: what fits)")
+    max_sessions: int = _setting(Count, "sessions held in memory (default: 256)", 256)
 
-    device: tuple[str, ...] = _setting(
-        parsers.devices, "auto, cpu, cuda:N, or cuda:0,cuda:1", ("auto",), runs_model=True
-    )
-    dtype: str = _setting(
-        parsers.one_of("auto", "bfloat16", "float32", "fp8", "nvfp4"),
-        "bfloat16 (a GPU's default), float32 (a CPU's), fp8, or nvfp4 (for a Blackwell)",
-        "auto",
-        runs_model=True,
-    )
-    compile: bool | None = _setting(parsers.switch, "true (a GPU's default) or false (a CPU's)", runs_model=True)
-    attention: str = _setting(
-        parsers.one_of("auto", "flash", "cudnn", "efficient", "math"),
-        "auto (default: the fastest, timed once on each machine), flash, cudnn, efficient or math",
-        "auto",
-        runs_model=True,
-    )
-    kv_blocks: int | None = _setting(parsers.whole_number(1), "the pool's size (default: what fits)", runs_model=True)
-    max_sessions: int = _setting(
-        parsers.whole_number(1), "sessions held in memory (default: 256)", 256, runs_model=True
-    )
-    journal_budget: int | None = _setting(
-        parse_bytes, "the most that their journals may hold (default: 10GB, or 10MB a session if that is more)"
-    )
-    step_timeout: int | None = _setting(parsers.whole_number(1), "seconds until a step is hung (default: from warm-up)")
-    replicas: int | None = _setting(parsers.whole_number(1), "run this many copies of the model on Ray")
+    journal_budget: int | None = _setting(Bytes, "the most that their journals may hold (default: 10GB, or more)")
+    step_timeout: int | None = _setting(Count, "seconds until a step is hung (default: from warm-up)")
+    replicas: int | None = _setting(Count, "run this many copies of the model on Ray")
 
-    host: str = _setting(parsers.text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
-    port: int = _setting(parsers.whole_number(0, 65535), "the port, or 0 for any free one (default: 8000)", 8000)
-    reply: str = _setting(
-        parsers.one_of("map", "array"), "map (default) or array, for clients that send 'endpoint'", "map"
-    )
+    host: str = _setting(Text, "the address to listen on (default: 127.0.0.1)", "127.0.0.1")
+    port: int = _setting(Annotated[int, Field(ge=0, le=65535), _TYPED], "or 0 for any free one (default: 8000)", 8000)
+    reply: str = _choice("map array", "map (default) or array, for clients that send 'endpoint'", "map")
     history: bool | None = _setting(
-        parsers.switch_or_auto,
-        "auto (default): single frames with no id start over; on: they keep their history; off: all start over",
+        _History, "auto (default): single frames with no id start over; on: none do; off: all"
     )
-    state_check: str = _setting(
-        parsers.one_of("refuse", "warn"),
-        "refuse (default) or warn, for a state far outside the range seen in training",
-        "refuse",
-    )
-    allowed_host: tuple[str, ...] | None = _setting(
-        parsers.host_names, "without a key, another name under which browsers may reach the server; repeatable"
-    )
-    api_key: str | None = _setting(parsers.key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
-    api_key_file: Path | None = _setting(parsers.path, "a file that holds the key")
-    tls_cert: Path | None = _setting(parsers.path, "a PEM certificate chain, to serve wss:// and https://")
-    tls_key: Path | None = _setting(parsers.path, "the certificate's private key")
+    state_check: str = _choice("refuse warn", "refuse (default) or warn, for a state far outside training's", "refuse")
+    allowed_host: tuple[str, ...] | None = _setting(_hosts, "another name under which browsers may come; repeatable")
+    api_key: str | None = _setting(_Key, f"the key that clients must send (or set {API_KEY_VARIABLE})")
+    api_key_file: Path | None = _setting(UserPath, "a file that holds the key")
+    tls_cert: Path | None = _setting(UserPath, "a PEM certificate chain, to serve wss:// and https://")
+    tls_key: Path | None = _setting(UserPath, "the certificate's private key")
 
     state_dir: Path | Literal["none"] | None = _setting(
-        parsers.folder_or_none, "where sessions survive a restart, or none (default: under ~/.local/state/dreamserve)"
+        _folder_or_none, "where sessions are saved, or none (default: under ~/.local/state/dreamserve)"
     )
-    state_budget: int | None = _setting(
-        parse_bytes,
-        "the most that folder may hold (default: 10GB, and for the default one a tenth of the disk)",
-    )
-    record: Path | None = _setting(parsers.path, "a folder in which to record requests and replies")
-    record_budget: int = _setting(parse_bytes, "the most that folder may hold (default: 10GB)", 10**10)
+    state_budget: int | None = _setting(Bytes, "the most that folder may hold (default: 10GB, or a tenth of the disk)")
+    record: Path | None = _setting(UserPath, "a folder in which to record requests and replies")
+    record_budget: int = _setting(Bytes, "the most that folder may hold (default: 10GB)", 10**10)
 
     def __post_init__(self) -> None:
-        for setting in fields(self):  # values from Python are checked as flags are
-            value = getattr(self, setting.name)
-            if value is not setting.default:
-                parsed = None if value is None else _parse(setting.name, _as_flag(setting.name, value), setting.name)
-                object.__setattr__(self, setting.name, setting.default if parsed is None else parsed)
+        for setting in fields(self):
+            if (value := getattr(self, setting.name)) is not setting.default:
+                parsed = setting.default if value is None else _parse(setting.name, value, setting.name)
+                object.__setattr__(self, setting.name, parsed)
         if self.steps and "steps" in (self.sampling or {}):
             raise StartupError("--steps and --sampling both set the steps; keep one")
         if bool(self.tls_cert) != bool(self.tls_key):
@@ -164,14 +183,21 @@ class Config:
         )
 
 
-SETTINGS: Mapping[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
+SETTINGS = {setting.name: setting for setting in fields(Config)}
+MODEL_SETTINGS = [*SETTINGS][: [*SETTINGS].index("max_sessions") + 1]
 
 
 def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     """Flags override the file. The environment gives the API key where neither does."""
-    stored = _read_file(file) if file else {}
-    if flags.keys() & {"api_key", "api_key_file"}:
-        stored = {name: value for name, value in stored.items() if name not in ("api_key", "api_key_file")}
+    stored, keys = {}, ("api_key", "api_key_file")
+    for name, value in (
+        read_settings_file(file, lambda key: key.strip().lstrip("-").replace("-", "_").lower()).items() if file else ()
+    ):
+        if value is None and name in keys:
+            raise StartupError(f"{file}: {name} is empty; give it a value, or remove the line to serve without a key")
+        parsed = _parse(name, value, f"{file}: {name}")
+        if parsed is not None and not (name in keys and flags.keys() & keys):
+            stored[name] = parsed
     given = {name: _parse(name, value, "--" + name.replace("_", "-")) for name, value in flags.items()}
     if "sampling" in given:  # each of its names is a setting of its own
         given["sampling"] = stored.get("sampling", {}) | given["sampling"]
@@ -180,8 +206,9 @@ def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     if config.api_key and config.api_key_file:
         raise StartupError("api_key and api_key_file are both set; keep one")
     if config.api_key_file:
-        key = _parse("api_key", _read_text(config.api_key_file), f"the key in {config.api_key_file}")
-        return replace(config, api_key=key)
+        return replace(
+            config, api_key=_parse("api_key", _read_key(config.api_key_file), f"the key in {config.api_key_file}")
+        )
     if not config.api_key and API_KEY_VARIABLE in os.environ:
         return replace(config, api_key=_parse("api_key", os.environ[API_KEY_VARIABLE], API_KEY_VARIABLE))
     return config
@@ -189,107 +216,32 @@ def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
 
 def settings_from_python(model: object, settings: Mapping[str, Any]) -> Config:
     """For a model in this process, which has no socket."""
-    for name in settings:
-        if name in _FOR_THE_SOCKET:
-            raise StartupError(f"{name} is a setting of the server, and would have no effect here; leave it out")
-        _check_name(name, name)
-    return Config(**{"model": model, "state_dir": "none", **settings})
+    if idle := [name for name in settings if name in _FOR_THE_SOCKET]:
+        raise StartupError(f"{idle[0]} is a setting of the server, and would have no effect here; leave it out")
+    given = {"model": model, "state_dir": "none", **settings}
+    return Config(**{name: _parse(name, value, name) for name, value in given.items()})
 
 
-def _check_name(name: str, where: str) -> None:
-    if name not in SETTINGS:
-        nearest = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)[0]
-        raise StartupError(f"{where} is not a setting; the nearest is {nearest}")
-
-
-def _as_flag(name: str, value: Any) -> str | list[str]:
-    """A Python value as its flag would be typed."""
-    if isinstance(value, Mapping):
-        value = [f"{key}={_item(item)}" for key, item in value.items()]
-    listed = isinstance(value, list | tuple) and name in _LISTS
-    if isinstance(value, list | tuple | set) and not listed:
-        raise StartupError(f"{name} holds a list or a map; expected one value")
-    if type(value) is int and SETTINGS[name].metadata["parse"] is parse_bytes:
-        return f"{value}B"
-    return _joined(name, [str(item) for item in value] if listed else [str(value)], listed, name)
-
-
-def _item(value: Any) -> str:
-    """A value in a map, where a list keeps its brackets, so that [8] is never read as 8."""
-    return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
-
-
-def _joined(name: str, items: list[str], listed: bool, where: str) -> str | list[str]:
-    if name == "steps" and listed and items != ["0"] and len(items) == 1:  # which would be read as a schedule's name
-        raise StartupError(f"{where} is a list without step 0")
-    return items if name in REPEATABLE else ",".join(items)
+@cache
+def validator(kind: Any) -> Callable[[Any], Any]:
+    return TypeAdapter(Annotated[Any, BeforeValidator(kind)] if isfunction(kind) else kind).validate_python
 
 
 def _parse(name: str, value: Any, where: str) -> Any:
+    if name not in SETTINGS:
+        raise StartupError(
+            f"{where} is not a setting; the nearest is {difflib.get_close_matches(name, SETTINGS, 1, 0)[0]}"
+        )
     try:
-        return SETTINGS[name].metadata["parse"](value)
-    except ValueError as expected:
-        came = "is not valid" if name == "api_key" else f"is {value!r}"
-        raise StartupError(f"{where} {came}; expected {expected}") from None
+        return None if value is None else validator(SETTINGS[name].metadata["kind"])(value)
+    except ValidationError as error:
+        problem = "is not valid; expected printable ASCII without spaces" if name == "api_key" else complaint(error)
+        raise StartupError(f"{where} {problem}") from None
 
 
-def _read_text(file: Path) -> str:
+def _read_key(file: Path) -> str:
     try:
         content = file.read_bytes()
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return content.decode(json.detect_encoding(content), "replace")
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        raise StartupError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    """Values stay as typed, so that YAML's own guesses (010 is 8, 1:30 is 90) never apply."""
-    try:
-        root = yaml.compose(_read_text(file), yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold the API key
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise StartupError(f"{file}, line {line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError:
-        raise StartupError(f"{file} is not YAML text") from None
-    if root is None or _is_null(root):
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise StartupError(f"{file} must hold lines of the form 'name: value'")
-
-    values: dict[str, Any] = {}
-    seen = set()
-    for key, node in root.value:
-        where = f"{file}, line {key.start_mark.line + 1}: {key.value}"
-        name = str(key.value).strip().lstrip("-").replace("-", "_").lower()
-        _check_name(name, where)
-        if name in seen:
-            raise StartupError(f"{where} is set twice")
-        seen.add(name)
-        if not _is_null(node):
-            values[name] = _parse(name, _as_typed(name, node, where), where)
-        elif name in ("api_key", "api_key_file"):
-            raise StartupError(f"{where} is empty; give it a value, or remove the line to serve without a key")
-    return values
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
-
-
-def _as_typed(name: str, node: yaml.Node, where: str) -> str | list[str]:
-    """A YAML value as its flag would be typed."""
-
-    def scalar(node: yaml.Node) -> str:
-        if not isinstance(node, yaml.ScalarNode):
-            raise StartupError(f"{where} holds a list or a map; expected one value (quote text that starts with {{)")
-        return str(node.value)
-
-    def item(node: yaml.Node) -> str:
-        is_list = name == "sampling" and isinstance(node, yaml.SequenceNode)
-        return _item([*map(scalar, node.value)]) if is_list else scalar(node)
-
-    if name in _MAPS and isinstance(node, yaml.MappingNode):
-        return [f"{scalar(key)}={item(value)}" for key, value in node.value]
-    listed = isinstance(node, yaml.SequenceNode) and name in _LISTS
-    return _joined(name, [*map(scalar, node.value)] if listed else [scalar(node)], listed, where)

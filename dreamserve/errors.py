@@ -1,4 +1,8 @@
-"""Errors whose message is written for the user, and shown without a traceback."""
+"""Errors whose message is written for the user, and shown without a traceback, and the words for them."""
+
+import re
+
+from pydantic import ByteSize, ValidationError
 
 
 class StartupError(Exception):
@@ -33,3 +37,14 @@ def one_line(error: BaseException) -> str:
     """Another library's error as its type and the start of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def complaint(error: ValidationError) -> str:
+    """What pydantic has found first, to follow the setting's name."""
+    first = error.errors()[0]
+    expected = re.sub(r"^(Input should be|Value error,) ", "", first["msg"])
+    return f"{'holds' if first['loc'] else 'is'} {first['input']!r:.80}; expected {expected}"
+
+
+def format_bytes(count: float) -> str:
+    return ByteSize(count).human_readable(separator=" ")

@@ -44,18 +44,17 @@ class Placement:
 
     device: torch.device
     dtype: torch.dtype
-    fp8: bool = False
+    quantization: str | None = None  # "fp8" or "nvfp4", for the linear layers
     compile: bool = False
     offload: bool = False  # keep `Footprint.offloadable` on the host
     rank: int = 0
     ranks: int = 1  # above 1, torch.distributed is initialised, and every rank runs every step
     shared_memory: bool = False  # the device's memory is the host's, so files should not stay in the page cache
-    nvfp4: bool = False
 
     @property
     def precision(self) -> str:
         """As --dtype names it."""
-        return "nvfp4" if self.nvfp4 else "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
+        return self.quantization or str(self.dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -173,16 +172,14 @@ class Policy(ABC):
     supports: frozenset[str] = frozenset()
     # Changes to the recipe's defaults that warm-up also runs, so that no request meets code that is not compiled.
     warm_up_sampling: Sequence[Mapping[str, Any]] = ()
+    # The window slides, and a rebuild replays the whole episode. One step with a full cache stands for all.
+    long_window = False
     # Changes that make a step cheap and leave the same journal, with which warm-up gets through a long window.
     quick_sampling: Mapping[str, Any] = MappingProxyType({})
     assumptions: Sequence[str] = ()  # what a dry opening could not read, in words
 
     @abstractmethod
     def footprint(self, placement: Placement) -> Footprint: ...
-
-    def begin(self, prompt: str, adapter: Adapter) -> Arrays:
-        """For a robot that commits: an episode's first journal, from its reset's prompt. It may raise `Refusal`."""
-        return {}
 
     @abstractmethod
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:

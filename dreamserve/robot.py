@@ -1,133 +1,16 @@
-"""The contract between a robot and a policy: what the robot sends, and what the action columns mean."""
+"""A robot as a model's family sees it. `Robot` and its parts are defined where the client can read them too."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dreamserve_client.robot import ActionField, Camera, CommitShape, Robot, StateField
 
-@dataclass(frozen=True)
-class Camera:
-    key: str
-    height: int
-    width: int
-    aliases: tuple[str, ...] = ()
-    optional: bool = False  # black when absent
-    other_sizes: tuple[tuple[int, int], ...] = ()  # (height, width) that the policy also takes, and gets as they came
-    any_size: bool = False  # the policy gets frames of every size as they came
-
-
-@dataclass(frozen=True)
-class StateField:
-    key: str
-    low: tuple[float, ...]  # the least and greatest value seen in training, per column
-    high: tuple[float, ...]
-    aliases: tuple[str, ...] = ()
-
-    @property
-    def width(self) -> int:
-        return len(self.low)
-
-
-@dataclass(frozen=True)
-class ActionField:
-    name: str
-    width: int
-    state_key: str | None = None  # the state that reports the same quantity
-    low: tuple[float, ...] = ()  # the usual range in training, per column, if that is known
-    high: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class CommitShape:
-    """For a robot that runs each chunk whole, and then commits it: reports what it saw and did.
-
-    A chunk's rows make up `frames` frames. An episode's frame 0 is its first picture, and its rows are no actions.
-    """
-
-    frames: int
-    pictures_per_frame: int
-    max_chunks: int  # in an episode
-
-    def pictures(self, chunk: int) -> int:
-        """From each camera, in the commit of this chunk."""
-        return self.pictures_per_frame * (self.frames - 1 if chunk == 0 else self.frames)
-
-
-@dataclass(frozen=True)
-class Robot:
-    name: str
-    cameras: tuple[Camera, ...]
-    state: tuple[StateField, ...]
-    actions: tuple[ActionField, ...]
-    horizon: int  # rows of actions in a reply
-    fps: float  # rows a second, or 0 if that is not known
-    frames: int = 1  # of a camera's frames, only the newest this many are used
-    action_space: str = "joint_position"
-    prompt_aliases: tuple[str, ...] = ()  # shell patterns, tried in order
-    # Another numbering of the cameras, as {key sent: key meant}. It applies when the first camera's key is absent.
-    renumbering: Mapping[str, str] = field(default_factory=dict)
-    # The control steps, relative to now and oldest first, whose frames a request carries once the episode is a chunk
-    # old. Empty: the present frame alone.
-    frame_offsets: tuple[int, ...] = ()
-    may_overlap: bool = False  # whether a client may ask again while it is still playing the last chunk
-    dialect: str = "openpi"  # how its clients talk: a file of dreamserve/protocol
-    commits: CommitShape | None = None  # for the dialect "lingbot"
-
-    @property
-    def chunk_seconds(self) -> float:
-        return self.horizon / self.fps if self.fps else 0.0
-
-    @property
-    def action_columns(self) -> list[str]:
-        return [f"{f.name}[{i}]" if f.width > 1 else f.name for f in self.actions for i in range(f.width)]
-
-    @property
-    def action_ranges(self) -> np.ndarray:
-        """(2, columns): each column's low and high, or NaN."""
-        return np.hstack([[f.low or [np.nan] * f.width, f.high or [np.nan] * f.width] for f in self.actions])
-
-    def describe(self) -> dict[str, Any]:
-        """Everything that a client needs in order to build a request and read its reply."""
-        cameras = {
-            c.key: {
-                "kind": "camera",
-                "shape": [c.height, c.width, 3],
-                "dtype": "uint8",
-                "required": not c.optional,
-                "aliases": list(c.aliases),
-            }
-            for c in self.cameras
-        }
-        state = {
-            s.key: {
-                "kind": "state",
-                "shape": [s.width],
-                "dtype": "float32",
-                "required": True,
-                "aliases": list(s.aliases),
-                "min": list(s.low),
-                "max": list(s.high),
-            }
-            for s in self.state
-        }
-        prompt = {"prompt": {"kind": "text", "required": True, "aliases": list(self.prompt_aliases)}}
-        return {
-            "name": self.name,
-            "inputs": cameras | state | prompt,
-            "frames_used": self.frames,
-            "frame_offsets": list(self.frame_offsets),
-            "may_overlap": self.may_overlap,
-            "dialect": self.dialect,
-            "commits": asdict(self.commits) if self.commits else None,
-            "actions": {
-                "shape": [self.horizon, len(self.action_columns)],
-                "columns": self.action_columns,
-                "fps": self.fps or None,
-                "chunk_seconds": self.chunk_seconds or None,
-            },
-        }
+__all__ = ["ActionField", "Camera", "CommitShape", "Observation", "Robot", "StateField", "sample_observation"]
 
 
 @dataclass(frozen=True)
@@ -136,21 +19,31 @@ class Observation:
 
     frames: tuple[np.ndarray, ...]  # per camera: (T, H, W, 3) uint8 RGB, oldest first, the same T for all
     state: Mapping[str, np.ndarray]  # by key: (width,) float32
-    prompt: str  # empty for a robot that commits, whose prompt has gone to Policy.begin
-    executed: np.ndarray | None = None  # in a commit: the actions that were run, (horizon, columns) float64
+    prompt: str  # for a robot that commits, only that of its first step counts
+    executed: np.ndarray | None = None  # in such a robot's later steps: the rows that ran, (rows, columns) float64
 
 
 def sample_observation(robot: Robot, seed: int = 0) -> Observation:
-    """Noise from the cameras and a pose in the middle of its range, for warm-up and benchmarks."""
-    random = np.random.default_rng(seed)
-    frames = tuple(random.integers(0, 256, (robot.frames, c.height, c.width, 3), np.uint8) for c in robot.cameras)
-    state = {s.key: np.mean([s.low, s.high], axis=0).astype(np.float32) for s in robot.state}
-    return Observation(frames, state, "pick up the cup and put it in the bowl")
-
-
-def sample_commit(robot: Robot, chunk: int) -> Observation:
-    """Noise from the cameras and actions in the middle of their ranges, as the commit of this chunk."""
-    assert robot.commits
-    random, count = np.random.default_rng(chunk), robot.commits.pictures(chunk)
+    """Noise from the cameras, and the middle of each range, for warm-up and benchmarks. `seed` is the step's index."""
+    random, count, executed = np.random.default_rng(seed), robot.frames, None
+    if robot.commits:
+        count, rows = len(robot.frame_steps(seed)), robot.horizon - robot.unused_rows(seed - 1)
+        executed = np.tile(np.nan_to_num(robot.action_ranges.mean(0)), (rows, 1)) if seed else None
     frames = tuple(random.integers(0, 256, (count, c.height, c.width, 3), np.uint8) for c in robot.cameras)
-    return Observation(frames, {}, "", np.tile(np.nan_to_num(robot.action_ranges.mean(0)), (robot.horizon, 1)))
+    state = {s.key: np.mean([s.low, s.high], axis=0).astype(np.float32) for s in robot.state}
+    return Observation(frames, state, "pick up the cup and put it in the bowl", executed)
+
+
+def stored_robot(described: Mapping[str, Any]) -> Robot:
+    """From a recording or a saved evaluation. In older ones, an action goes with the state of its name and width."""
+    state_keys = {
+        (re.sub(r"^(observation[./])?(state\.)?", "", name), spec["shape"][0]): key
+        for key, spec in described["inputs"].items()
+        for name in (key, *spec["aliases"])
+        if spec["kind"] == "state"
+    }
+    widths = Counter(re.sub(r"\[\d+\]$", "", column) for column in described["actions"]["columns"])
+    fields = [vars(ActionField(name, width, state_keys.get((name, width)))) for name, width in widths.items()]
+    usual = {"frame_offsets": [], "may_overlap": False, "dialect": "openpi", "commits": None}
+    actions = {"fields": fields, "meaning": "", **described["actions"]}
+    return Robot.from_description({**usual, **described, "actions": actions})

@@ -11,7 +11,6 @@ import huggingface_hub
 import pytest
 from filelock import FileLock
 
-from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.loading import hub as our_hub
 from dreamserve.loading.families import open_model as open_with_downloads
@@ -21,7 +20,7 @@ from tests.support.checkpoints import copy_checkpoint, editing_tensors, open_mod
 from tests.support.episodes import CHECKPOINTS, DROID
 from tests.support.hub import NAME, hub_environment, running_hub
 from tests.support.robots import PATIENCE
-from tests.support.servers import make_config, serve_process, serving
+from tests.support.servers import make_config, print_plan, serve_process, serving
 
 SHARDS = sorted(shard.name for shard in DROID.glob("*.safetensors"))
 QUICK = {"steps": "0", "kv_blocks": 14}

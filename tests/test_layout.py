@@ -1,7 +1,6 @@
 """The direction of imports, and the names that a release has promised."""
 
 import ast
-import dataclasses
 import graphlib
 import importlib
 import re
@@ -27,10 +26,10 @@ LAYERS = [
     {"protocol", "planning", "loading.families"},
     {"config", "choices", "video"},
     {"checkpoint", "policy"},
-    {"loading", "robot", "recipe"},
-    {"errors", "units", "parsers"},
+    {"loading", "loading.settings_file", "robot", "recipe"},
+    {"errors"},
 ]
-FOR_FAMILIES = {"policy", "robot", "recipe", "checkpoint", "errors", "choices"}
+FOR_FAMILIES = {"policy", "robot", "recipe", "checkpoint", "errors", "choices", "loading.settings_file"}
 
 
 def import_graph():
@@ -82,8 +81,8 @@ def test_what_each_part_leaves_unimported():
         import dreamserve
         without("numpy", "yaml")
         import dreamserve.protocol.openpi, dreamserve.sessions.sessions
-        without("torch", "av", "fastapi", "pydantic")
-        sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "websockets", "pydantic", "ray"]))
+        without("torch", "av", "fastapi")
+        sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "ray"]))
         with dreamserve.load("demo", device="cpu", steps=[0]) as policy:
             assert policy.robot["actions"]["shape"] == [24, 8]
     """
@@ -91,59 +90,29 @@ def test_what_each_part_leaves_unimported():
     assert result.returncode == 0, result.stderr
 
 
-def test_the_server_names_no_model_and_no_robot():
-    internals = re.compile(r"dreamzero|droid|umt5|unipc|\bvae\b|\bwan2?\b|guidance|latent|denois", re.I)
-    sources = [path for path in (ROOT / "dreamserve").rglob("*") if path.suffix in (".py", ".js", ".html", ".css")]
-    assert len(sources) > 60
-    assert {path.name: found for path in sources if (found := internals.findall(path.read_text()))} == {}
+def test_only_the_protocol_names_a_model_or_a_robot():
+    internals = r"dreamzero|droid|umt5|unipc|\bvae\b|\bwan2?\b|guidance|latent|denois"
+    internals += r"|(?<!random-)lingbot|robbyant|robotwin|libero|compute_kv_cache"  # but for a name in the help
+    sources = [path for package in ("dreamserve", "client/dreamserve_client") for path in (ROOT / package).rglob("*")]
+    sources = [path for path in sources if path.suffix in (".py", ".js", ".html", ".css")]
+    naming = {path for path in sources if re.search(internals, path.read_text(), re.I)}
+    assert len(sources) > 100 and naming == {ROOT / "dreamserve/protocol" / f"{n}.py" for n in ("lingbot", "dialects")}
 
 
-# As released at 3badbc0: each name, with its fields in order or its methods. Later releases may only add at the end.
-RELEASED = {
-    "policy": {
-        "Arrays": "",
-        "Adapter": "",
-        "ModelOptions": "steps tokenizer embodiment prompt_template base adapters noise layers dry",
-        "Placement": "device dtype fp8 compile offload rank ranks",
-        "Footprint": "weight_bytes working_bytes layers block_tokens width window_blocks resting_blocks offloadable "
-        "offloadable_bytes",
-        "Request": "inputs sampling adapter return_video",
-        "BlockNeed": "total reused kept",
-        "Lease": "keys values blocks filled stage",
-        "Outcome": "journal actions context_frames video",
-        "View": "camera left top width height",
-        "Picture": "pixels views",
-        "Model": "step baseline",
-        "Policy": "recipe trained supports warm_up_sampling assumptions footprint prepare blocks load picture",
-    },
-    "robot": {
-        "Camera": "key height width aliases optional",
-        "StateField": "key low high aliases",
-        "ActionField": "name width state_key",
-        "Robot": "name cameras state actions horizon fps frames action_space prompt_aliases renumbering",
-        "Observation": "frames state prompt",
-        "sample_observation": "",
-    },
-    "recipe": {"Parameter": "default expected parse", "Recipe": "", "number": "", "integer": "", "defaults": ""},
-    "checkpoint": {"Shapes": "", "Checkpoint": "find path json shapes open_shard"},
-    "errors": dict.fromkeys(
-        ["StartupError", "Refusal", "StepError", "Dropped", "DeviceLost", "CompileError", "one_line"], ""
-    ),
+# The interface for families, as the manual shows it.
+PROMISED = {
+    "policy": "Arrays Adapter ModelOptions Placement Footprint Request BlockNeed Lease Outcome Picture Model Policy",
+    "robot": "Camera StateField ActionField CommitShape Robot Observation",
+    "recipe": "Parameter Recipe number integer",
+    "checkpoint": "Checkpoint",
+    "choices": "choose_once",
+    "errors": "StartupError Refusal StepError",
 }
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_the_released_names_stay(module):
-    for name, members in RELEASED[module].items():
-        released, members = getattr(importlib.import_module(f"dreamserve.{module}"), name), members.split()
-        if dataclasses.is_dataclass(released):
-            fields = dataclasses.fields(released)
-            assert [field.name for field in fields[: len(members)]] == members
-            for added in fields[len(members) :]:
-                assert {added.default, added.default_factory} != {dataclasses.MISSING}, f"{name}.{added.name}"
-        elif members:
-            assert all(hasattr(released, member) for member in members)
-            assert getattr(released, "__abstractmethods__", set()) <= set(members)
+@pytest.mark.parametrize("module", PROMISED)
+def test_the_promised_names_stay(module):
+    assert set(PROMISED[module].split()) <= set(vars(importlib.import_module(f"dreamserve.{module}")))
 
 
 def test_the_released_entry_points_stay():

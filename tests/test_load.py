@@ -146,7 +146,7 @@ def test_closing_frees_the_weights_the_pool_the_threads_and_the_folders(chunks, 
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"dtype": "float16"}, "dtype is 'float16'; expected one of"),
+        ({"dtype": "float16"}, "dtype is 'float16'; expected 'auto', 'bfloat16'"),
         ({"kv_block": 14}, "the nearest is kv_blocks"),
         ({"port": 8000}, "no effect here"),
         ({"kv_blocks": 13}, "less than one window"),

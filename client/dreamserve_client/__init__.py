@@ -1,6 +1,6 @@
 """dreamserve from the robot's computer: a policy over the socket, and a control loop."""
 
-from dreamserve_client.episode import Arm, EpisodeReport, run_episode
+from dreamserve_client.episode import Arm, EndEpisode, EpisodeReport, run_episode
 from dreamserve_client.errors import (
     HistoryLost,
     PolicyError,
@@ -14,6 +14,7 @@ from dreamserve_client.policy import RemotePolicy
 
 __all__ = [
     "Arm",
+    "EndEpisode",
     "EpisodeReport",
     "HistoryLost",
     "PolicyError",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dreamserve_client.errors import UnsafeAction
+from dreamserve_client.limits import arm_ranges
 from dreamserve_client.robot import Robot
 
 # Of a column's range in training, and in its units. A smaller motion may change no pixel of a simulator's picture.
@@ -26,12 +27,11 @@ class _Shown:
 class CameraWatch:
     def __init__(self, robot: Robot) -> None:
         self._robot, self._shown = robot, dict[str, _Shown]()
-        self._moved = np.fmax(_MOVED_FRACTION * robot.training_ranges(), _MOVED_AT_LEAST)
-        self._moved[robot.grippers] = np.inf  # few cameras see the fingers
+        self._moved = np.fmax(_MOVED_FRACTION * arm_ranges(robot), _MOVED_AT_LEAST)  # few cameras see the fingers
 
     def check(self, observation: Mapping[str, Any], pose: np.ndarray) -> None:
         """Call it once for each control step."""
-        for camera in filter(observation.__contains__, self._robot.cameras):
+        for camera in (camera.key for camera in self._robot.cameras if camera.key in observation):
             shown = self._shown.get(camera)
             if shown is None or not np.array_equal(shown.frame, observation[camera]):
                 self._shown[camera] = _Shown(observation[camera], pose, is_live=shown is not None)

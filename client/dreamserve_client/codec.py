@@ -47,8 +47,8 @@ def unpack(frame: bytes | str) -> Any:
 def unpack_reply(frame: bytes | str) -> dict[str, Any]:
     """A map whose `actions` are an array that the caller may write to."""
     reply = unpack(frame)
-    if not (isinstance(reply, dict) and isinstance(reply.get("actions"), np.ndarray)):
-        raise StepFailed(f"the server's reply is {repr(reply)[:200]}; expected a map with an array of 'actions'")
+    if not (isinstance(reply, dict) and isinstance(reply.get("actions"), np.ndarray) and "session" in reply):
+        raise StepFailed(f"the server's reply is {repr(reply)[:200]}; expected a map with 'actions' and 'session'")
     return reply
 
 

@@ -14,7 +14,16 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.sync.client import connect
 
 from dreamserve_client.address import Address
-from dreamserve_client.errors import Disconnected, PolicyError, Refused, ServerUnavailable, StepFailed, Unauthorized
+from dreamserve_client.errors import (
+    HISTORY_IS_LOST,
+    Disconnected,
+    HistoryLost,
+    PolicyError,
+    Refused,
+    ServerUnavailable,
+    StepFailed,
+    Unauthorized,
+)
 
 OPEN_SECONDS = 10.0
 PING_SECONDS, PONG_SECONDS = 5.0, 20.0  # a pong may be stuck behind a slow upload
@@ -96,6 +105,8 @@ class Connection:
 
     def _closed_error(self, closed: ConnectionClosed, words: str | None) -> PolicyError:
         code, reason = (closed.rcvd.code, closed.rcvd.reason) if closed.rcvd else (None, "")
+        if words and words.startswith(HISTORY_IS_LOST):
+            return HistoryLost(words)
         if code in (_BAD_REQUEST, _TOO_LARGE):
             return Refused(words or reason or f"the server closed the connection: {closed}")
         if code == _SERVER_FAULT or (words and code not in (_RESTARTING, _NO_ROOM)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from dreamserve_client.channel import Channel
 from dreamserve_client.codec import pack, unpack_reply
 from dreamserve_client.errors import HistoryLost, PolicyError
+from dreamserve_client.playback import Playback
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +22,9 @@ _IDS_PER_RESET = 1000  # the server bounds the length of a list
 
 @dataclass
 class _Session:
-    step: int | None  # the last that was answered. None: the caller chose the id, and the server may know it already
-    nonce: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
-    loss: str | None = None
+    next_index: int | None  # None: the caller chose the id, and the server may know it already
+    rows: np.ndarray | None = None  # of its last chunk
+    is_lost: bool = False
 
 
 class Environment:
@@ -32,6 +33,7 @@ class Environment:
     def __init__(self, new_channel: Callable[[], Channel], env_id: str | None) -> None:
         self._env_id = env_id
         self._new_channel, self.channel = new_channel, new_channel()
+        self.playback: Playback | None = None  # of `select_action`
         self._own_id = str(uuid.uuid4())
         self._sessions: dict[str, _Session] = {}
         self._unended: list[str] = []  # reset here, while the server has not been told
@@ -40,19 +42,20 @@ class Environment:
         """Pack a request. The function that is returned sends it and returns the reply, on any thread."""
         own = request.get("session_id") is None
         session_id = self._own_id if own else as_id("session_id", request["session_id"])
-        session = self._sessions.setdefault(session_id, _Session(step=0 if own else None))
-        # The counter tells a retry from a new step whose observation happens to equal the last.
-        frame = pack({**request, "session_id": session_id, "request_id": f"{session.nonce}-{session.step}"})
+        session = self._sessions.setdefault(session_id, _Session(0 if own else None))
+        frame = pack({"step_index": session.next_index, "executed": session.rows, **request, "session_id": session_id})
         channel = self.channel
 
         def send() -> dict[str, Any]:
-            if session.loss is None:
+            if not session.is_lost:
                 self._send_resets(channel.request)
                 reply = unpack_reply(channel.request(frame))
-                session.loss = find_loss(reply, session.step)
-                session.step = reply.get("session", {}).get("step", (session.step or 0) + 1)
-            if session.loss:  # and it stays lost, or the next reply would pass for the episode's own
-                raise HistoryLost(f"session {session_id!r} {session.loss}; call reset() and start the episode again")
+                session.next_index, session.rows = reply["session"]["step"], reply["actions"].copy()
+                session.is_lost = reply["session"]["history"] == "lost"
+            if session.is_lost:  # and it stays lost, or the next reply would pass for the episode's own
+                raise HistoryLost(
+                    f"session {session_id!r} has lost its history, and the server's log says why; call reset()"
+                )
             return reply
 
         return send
@@ -66,7 +69,7 @@ class Environment:
         self.abandon_request()
         for session_id in list(self._sessions):
             self.end(session_id)
-        self._own_id = str(uuid.uuid4())
+        self._own_id, self.playback = str(uuid.uuid4()), None
 
     def tell_server(self) -> None:
         """Of the sessions that have ended. One that is away is told before the next request instead."""
@@ -85,18 +88,6 @@ class Environment:
             send(pack({"endpoint": "reset", "session_ids": ids, "env_id": self._env_id}))
             told = set(ids)
             self._unended = [session_id for session_id in self._unended if session_id not in told]
-
-
-def find_loss(reply: Mapping[str, Any], last_step: int | None) -> str | None:
-    """Why a reply does not continue its session, if it does not. After a restart a server says `new`, not `lost`."""
-    session = reply.get("session", {})
-    history, step = session.get("history"), session.get("step")
-    if history == "lost":
-        return f"has lost its history: the server says 'lost' at step {step}, and its log says why"
-    if last_step is not None and step not in (None, last_step + 1):
-        hint = "; a server with --state-dir none forgets it in a restart" if history == "new" else ""
-        return f"has lost its history: the server says {history!r} at step {step}, not step {last_step + 1}{hint}"
-    return None
 
 
 def as_id(name: str, value: Any) -> str:

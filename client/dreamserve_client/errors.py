@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+HISTORY_IS_LOST = "the session's history is lost"  # how the server's refusal begins
+
 
 class PolicyError(RuntimeError):
     """The base of them all. It is a RuntimeError because that is what openpi's client raises."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 
 import numpy as np
@@ -14,6 +15,13 @@ from dreamserve_client.robot import Robot
 # moved. Nothing is far for a gripper: it is told to shut in one step, and stays apart from its target while it grasps.
 _FAR_FRACTION, _FAR_AT_LEAST = 0.1, 0.1
 _ROUNDING = 1 + 1e-4  # a pose in float32 may be a whole max_change behind, which by default is max_jump too
+_GRIPPER = re.compile(r".*gripper.*|.*effector[^\[]*", re.I)  # an effector of several columns is a pose
+
+
+def arm_ranges(robot: Robot) -> np.ndarray:
+    """(columns,): the width of each column's state in training. NaN where it has none, and inf for a gripper."""
+    widths = robot.pose({state.key: np.subtract(state.high, state.low) for state in robot.state})
+    return np.where([bool(_GRIPPER.fullmatch(column)) for column in robot.action_columns], np.inf, widths)
 
 
 class Limits:
@@ -27,9 +35,9 @@ class Limits:
         max_change: ArrayLike | None,
         max_jump: ArrayLike | None,
     ) -> None:
-        self._columns, ranges = robot.columns, robot.training_ranges()
+        self._columns, ranges = robot.action_columns, arm_ranges(robot)
         far = np.maximum(_FAR_FRACTION * ranges, _FAR_AT_LEAST)
-        far[np.isnan(far) | robot.grippers] = np.inf
+        far[np.isnan(far)] = np.inf
         self._low = self._per_column("low", -np.inf if low is None else low)
         self._high = self._per_column("high", np.inf if high is None else high)
         self._max_change = self._per_column("max_change", far if max_change is None else max_change)
@@ -41,9 +49,11 @@ class Limits:
         ):
             if wrong.any():
                 raise ValueError(f"{problem} for {self._columns[int(wrong.argmax())]}")
-        if np.isnan(ranges).all() and (max_jump is None or np.isfinite(self._max_jump).any()):
+        if not any(field.state_key for field in robot.actions) and (
+            max_jump is None or np.isfinite(self._max_jump).any()
+        ):
             warnings.warn(
-                f"no state of {robot.name} has the name of an action, so no row is compared with the arm's pose; "
+                f"no state of {robot.name} reports an action, so no row is compared with the arm's pose; "
                 "give low, high and max_change, and max_jump=math.inf to accept that",
                 RuntimeWarning,
                 stacklevel=3,

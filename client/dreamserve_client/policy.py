@@ -1,20 +1,23 @@
-"""RemotePolicy: openpi's `infer` and `reset`, for one environment or many."""
+"""RemotePolicy: a row or a chunk at a time, for one environment or many."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dreamserve_client.address import Address
 from dreamserve_client.background import in_background
 from dreamserve_client.channel import Channel
 from dreamserve_client.codec import unpack
 from dreamserve_client.environment import Environment, as_id
-from dreamserve_client.errors import PolicyError, Refused
+from dreamserve_client.errors import PolicyError
+from dreamserve_client.playback import Playback
+from dreamserve_client.robot import Robot
 
 Observation = Mapping[str, Any]
 Reply = dict[str, Any]
@@ -50,11 +53,7 @@ class RemotePolicy:
         self._robot: dict[str, Any] | None = None
         self._closed = False
         try:
-            if not self.get_server_metadata() and self.robot.get("commits"):  # LingBot-VA's handshake is empty
-                raise Refused(
-                    f"{self._address.url} speaks LingBot-VA's dialect, in which a robot commits each chunk; "
-                    "dreamserve_client speaks only OpenPI's. See examples/lingbot_client.py"
-                )
+            self.get_server_metadata()
         except BaseException:
             self.close()
             raise
@@ -72,9 +71,13 @@ class RemotePolicy:
         if self._robot is None:
             status, adapter = channel.status(), self._address.adapter
             try:
-                self._robot = (status["adapters"][adapter] if adapter else status)["robot"]
+                described = (status["adapters"][adapter] if adapter else status)["robot"]
+                Robot.from_description(described)
             except (KeyError, TypeError):
-                raise PolicyError(f"/v1/status describes no robot for {self._address.url}") from None
+                raise PolicyError(
+                    f"{self._address.url} describes no robot that this client knows; is its dreamserve older?"
+                ) from None
+            self._robot = described
         return self._robot
 
     def get_server_metadata(self) -> dict[str, Any]:
@@ -84,8 +87,34 @@ class RemotePolicy:
     def infer(self, obs: Observation) -> Reply:
         """One step. It continues the present episode, unless `obs` has a `session_id` or an `env_id` of its own."""
         _check_is_map("the observation", obs)
-        env_id = None if obs.get("env_id") is None else as_id("env_id", obs["env_id"])
-        return self._prepare(self._environment(env_id), obs)()
+        return self._prepare(self._environment(obs.get("env_id")), obs)()
+
+    def select_action(
+        self, observation: Observation, *, executed: ArrayLike | None = None, delay: int | None = None
+    ) -> np.ndarray:
+        """The row for this control step. The observation has one frame from each camera, the state and `prompt`.
+
+        `executed` is the last row as it really ran, if you changed it. With `delay`, chunks overlap, and each takes
+        effect so many control steps after it was asked for. Call `reset` between episodes.
+        """
+        _check_is_map("the observation", observation)
+        if not (delay is None or (isinstance(delay, Integral) and delay >= 0)):
+            raise ValueError(f"delay is {delay!r}; expected a whole number of control steps, or none for no overlap")
+        environment = self._environment(observation.get("env_id"))
+        playback = environment.playback or Playback(Robot.from_description(self.robot), delay is not None)
+        environment.playback = playback
+        if playback.overlap != (delay is not None):
+            raise ValueError("delay is given for only part of the episode; expected it in every call, or in none")
+        if executed is not None and playback.step:
+            if (row := np.array(executed, np.float64)).shape != playback.executed[-1].shape:
+                raise ValueError(f"executed has the shape {row.shape}; expected one row, {playback.executed[-1].shape}")
+            playback.executed[-1] = row
+        return playback.select(observation, self.infer, delay or 0)
+
+    def needs_frames(self, env_id: Any = None) -> bool:
+        """Whether the next `select_action` will read its observation. If not, a simulator need not render."""
+        playback = self._environment(env_id).playback
+        return playback is None or playback.needs_frames
 
     @overload
     def infer_many(self, observations: Mapping[EnvId, Observation]) -> dict[EnvId, Reply]: ...
@@ -148,7 +177,8 @@ class RemotePolicy:
             while self._environments:
                 self._environments.popitem()[1].channel.close()
 
-    def _environment(self, name: str | None) -> Environment:
+    def _environment(self, env_id: Any) -> Environment:
+        name = None if env_id is None else as_id("env_id", env_id)
         if self._closed:
             raise PolicyError("the policy is closed")
         if name not in self._environments:

@@ -1,80 +1,184 @@
-"""What the control loop needs of a robot's description."""
+"""The contract between a robot and a policy: what the robot sends, and what the action columns mean.
+
+A model's family declares a `Robot`. The server sends its description, and clients and recordings read it back.
+"""
 
 from __future__ import annotations
 
-import copy
-import re
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-_GRIPPER = re.compile(r".*gripper.*|.*effector[^\[]*", re.I)  # an effector of several columns is a pose
+
+@dataclass(frozen=True)
+class Camera:
+    key: str
+    height: int
+    width: int
+    aliases: tuple[str, ...] = ()
+    optional: bool = False  # black when absent
+    other_sizes: tuple[tuple[int, int], ...] = ()  # (height, width) that the policy also takes, and gets as they came
+    any_size: bool = False  # the policy gets frames of every size as they came
 
 
+@dataclass(frozen=True)
+class StateField:
+    key: str
+    low: tuple[float, ...]  # the least and greatest value seen in training, per column
+    high: tuple[float, ...]
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.low)
+
+
+@dataclass(frozen=True)
+class ActionField:
+    name: str
+    width: int
+    state_key: str | None = None  # the state that reports the same quantity
+    low: tuple[float, ...] = ()  # the usual range in training, per column, if that is known
+    high: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class CommitShape:
+    """For a robot that runs each chunk whole, and whose next step commits it: reports what it saw and did.
+
+    A chunk's rows make up `frames` frames. An episode's frame 0 is its first picture, and its rows are no actions.
+    """
+
+    frames: int
+    pictures_per_frame: int
+    max_chunks: int  # in an episode
+
+
+@dataclass(frozen=True)
 class Robot:
-    def __init__(self, description: Mapping[str, Any]) -> None:
-        self._inputs, actions = description["inputs"], description["actions"]
-        self.name: str = description["name"]
-        self.cameras = [key for key, spec in self._inputs.items() if spec["kind"] == "camera"]
-        self.columns: list[str] = list(actions["columns"])
-        self.grippers = np.array([bool(_GRIPPER.fullmatch(column)) for column in self.columns])
-        self.horizon: int = actions["shape"][0]
-        self.fps: float = actions["fps"]
-        self.frames_used: int = description.get("frames_used", 1)
-        self.frame_offsets: list[int] = list(description.get("frame_offsets") or ())  # empty: not said
-        self.may_overlap = bool(description.get("may_overlap"))
-        if self.frame_offsets != sorted(self.frame_offsets) or any(offset > 0 for offset in self.frame_offsets):
-            raise ValueError(f"frame_offsets are {self.frame_offsets}; expected none above 0, and the oldest first")
+    name: str
+    cameras: tuple[Camera, ...]
+    state: tuple[StateField, ...]
+    actions: tuple[ActionField, ...]
+    horizon: int  # rows of actions in a chunk
+    fps: float  # rows a second, or 0 if that is not known
+    frames: int = 1  # of a camera's frames, only the newest this many are used
+    action_space: str = "joint_position"
+    prompt_aliases: tuple[str, ...] = ()  # shell patterns, tried in order
+    # Another numbering of the cameras, as {key sent: key meant}. It applies when the first camera's key is absent.
+    renumbering: Mapping[str, str] = field(default_factory=dict)
+    # The control steps, relative to now and oldest first, whose frames a request carries once the episode is a chunk
+    # old. Empty: the present frame alone.
+    frame_offsets: tuple[int, ...] = ()
+    may_overlap: bool = False  # whether a client may ask again while it is still playing the last chunk
+    dialect: str = "openpi"  # how its stock clients talk: a file of dreamserve/protocol
+    commits: CommitShape | None = None  # it sets `frames` and `frame_offsets`
+    action_meaning: str = ""  # a sentence, where the columns' names leave a doubt
 
-        # By column, the state's key and index that report the same quantity: the state of the same name and width.
-        self.reported_by: dict[int, tuple[str, int]] = {}
-        fields = [re.sub(r"\[\d+\]$", "", column) for column in self.columns]
-        for name, width in Counter(fields).items():
-            if key := self._state_named(name, width):
-                self.reported_by.update({fields.index(name) + index: (key, index) for index in range(width)})
+    def __post_init__(self) -> None:
+        if self.commits:
+            count = self.commits.frames * self.commits.pictures_per_frame
+            object.__setattr__(self, "frames", count)
+            object.__setattr__(self, "frame_offsets", tuple(-(n * self.horizon // count) for n in range(count))[::-1])
 
-    def _state_named(self, name: str, width: int) -> str | None:
-        for key, spec in self._inputs.items():
-            names = {re.sub(r"^(observation[./])?(state\.)?", "", n) for n in (key, *spec.get("aliases", ()))}
-            if spec["kind"] == "state" and list(spec["shape"]) == [width] and name in names:
-                return key
-        return None
+    @property
+    def chunk_seconds(self) -> float:
+        return self.horizon / self.fps if self.fps else 0.0
 
-    def training_ranges(self) -> np.ndarray:
-        """(columns,): how wide a range each column's state had in training. NaN where no state reports it."""
-        widths = np.full(len(self.columns), np.nan)
-        for column, (key, index) in self.reported_by.items():
-            widths[column] = self._inputs[key]["max"][index] - self._inputs[key]["min"][index]
-        return widths
+    @property
+    def action_columns(self) -> list[str]:
+        return [f"{f.name}[{i}]" if f.width > 1 else f.name for f in self.actions for i in range(f.width)]
 
-    def pose(self, observation: Mapping[str, Any]) -> np.ndarray:
+    @property
+    def action_ranges(self) -> np.ndarray:
+        """(2, columns): each column's low and high in training, or else those of its state, or else NaN."""
+        reported = [self.pose({state.key: getattr(state, end) for state in self.state}) for end in ("low", "high")]
+        own = np.hstack([[f.low or [np.nan] * f.width, f.high or [np.nan] * f.width] for f in self.actions])
+        return np.where(np.isnan(own), reported, own)
+
+    def pose(self, state: Mapping[str, Any]) -> np.ndarray:
         """(columns,): where the arm is, as a row of actions. NaN where no state reports it."""
-        pose = np.full(len(self.columns), np.nan)
-        for column, (key, index) in self.reported_by.items():
-            pose[column] = observation[key][index]
-        return pose
+        return np.hstack([state.get(f.state_key or "", np.full(f.width, np.nan)) for f in self.actions])
 
-    def copy_observation(self, observed: object) -> dict[str, Any]:
-        """What `Arm.observe` returned, checked, and copied because drivers reuse their buffers."""
-        if not isinstance(observed, Mapping):
-            raise TypeError(f"observe() returned a {type(observed).__name__}; expected a dict, by the robot's keys")
-        sensors = {key: spec for key, spec in self._inputs.items() if spec["kind"] in ("camera", "state")}
-        observation = {key: copy.deepcopy(value) for key, value in observed.items() if key not in sensors}
-        for key, spec in sensors.items():
-            if observed.get(key) is None:
-                if spec.get("required", True):
-                    raise ValueError(f"observe() gave no {key!r}, only {list(observed)}; expected {list(sensors)}")
-                continue
-            value = np.asarray(observed[key]).copy()
-            if value.dtype.kind not in "biuf":
-                raise ValueError(f"observe() gave {key!r} as {value.dtype}; expected numbers")
-            if spec["kind"] == "camera" and value.ndim != 3:
-                raise ValueError(f"observe() gave {key!r} the shape {value.shape}; expected one frame, {spec['shape']}")
-            if spec["kind"] == "state":
-                value = value.reshape(-1)
-                if value.size != spec["shape"][0] or not np.isfinite(value).all():
-                    raise ValueError(f"observe() gave {key!r} as {value}; expected {spec['shape'][0]} finite numbers")
-            observation[key] = value
-        return observation
+    def unused_rows(self, index: int) -> int:
+        """How many of the model's first rows for this step are no actions. An episode's first step has index 0."""
+        return self.horizon // self.commits.frames if self.commits and index == 0 else 0
+
+    def start_of(self, index: int) -> int:
+        """The control step at which this step is sent, and to which its first row belongs."""
+        return index * self.horizon - self.unused_rows(0) if index else 0
+
+    def frame_steps(self, index: int) -> list[int]:
+        """The control steps whose frames this step carries."""
+        steps = [self.start_of(index) + offset for offset in self.frame_offsets or (0,)]
+        return [max(step, 0) for step in steps if step > 0 or not self.commits] if index else [0]
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that a client needs in order to build a request and read its reply."""
+        cameras = {
+            c.key: {
+                "kind": "camera",
+                "shape": [c.height, c.width, 3],
+                "dtype": "uint8",
+                "required": not c.optional,
+                "aliases": list(c.aliases),
+            }
+            for c in self.cameras
+        }
+        state = {
+            s.key: {
+                "kind": "state",
+                "shape": [s.width],
+                "dtype": "float32",
+                "required": True,
+                "aliases": list(s.aliases),
+                "min": list(s.low),
+                "max": list(s.high),
+            }
+            for s in self.state
+        }
+        prompt = {"prompt": {"kind": "text", "required": True, "aliases": list(self.prompt_aliases)}}
+        return {
+            "name": self.name,
+            "inputs": cameras | state | prompt,
+            "frames_used": self.frames,
+            "frame_offsets": list(self.frame_offsets),
+            "may_overlap": self.may_overlap,
+            "dialect": self.dialect,
+            "commits": asdict(self.commits) if self.commits else None,
+            "actions": {
+                "shape": [self.horizon, len(self.action_columns)],
+                "columns": self.action_columns,
+                "fields": [asdict(f) | {"low": list(f.low), "high": list(f.high)} for f in self.actions],
+                "meaning": self.action_meaning,
+                "fps": self.fps or None,
+                "chunk_seconds": self.chunk_seconds or None,
+            },
+        }
+
+    @classmethod
+    def from_description(cls, described: Mapping[str, Any]) -> Robot:
+        inputs, actions = described["inputs"], described["actions"]
+        cameras, state = ({k: s for k, s in inputs.items() if s["kind"] == kind} for kind in ("camera", "state"))
+        return cls(
+            name=described["name"],
+            cameras=tuple(
+                Camera(k, s["shape"][0], s["shape"][1], tuple(s["aliases"]), not s["required"])
+                for k, s in cameras.items()
+            ),
+            state=tuple(StateField(k, tuple(s["min"]), tuple(s["max"]), tuple(s["aliases"])) for k, s in state.items()),
+            actions=tuple(
+                ActionField(**f | {"low": tuple(f["low"]), "high": tuple(f["high"])}) for f in actions["fields"]
+            ),
+            horizon=actions["shape"][0],
+            fps=actions["fps"] or 0,
+            frames=described["frames_used"],
+            prompt_aliases=tuple(inputs["prompt"]["aliases"]),
+            frame_offsets=tuple(described["frame_offsets"]),
+            may_overlap=described["may_overlap"],
+            dialect=described["dialect"],
+            commits=CommitShape(**described["commits"]) if described["commits"] else None,
+            action_meaning=actions["meaning"],
+        )

@@ -7,34 +7,32 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 
 import msgpack
 import numpy as np
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
+from dreamserve_client.robot import ActionField, Camera, Robot, StateField
+
 PATIENCE = 60  # seconds; it bounds a test that hangs, and measures nothing
 QUIET = logging.Logger("stand-in", logging.CRITICAL)
 
 
 def describe(horizon=24, fps=15.0, **changes):
-    def state(width, reach):
-        return {"kind": "state", "shape": [width], "required": True, "min": [-reach] * width, "max": [reach] * width}
-
-    return {
-        "name": "two_joints",
-        "inputs": {
-            "camera": {"kind": "camera", "shape": [2, 2, 3], "required": True},
-            "spare": {"kind": "camera", "shape": [2, 2, 3], "required": False},
-            "observation/grip": state(1, 0.5) | {"aliases": ["state.gripper"]},
-            "state.joints": state(2, 2.0),
-            "prompt": {"kind": "text", "required": True},
-        },
-        "frames_used": 4,
-        "frame_offsets": [1 - horizon, -(2 * horizon // 3), -(horizon // 3), 0],
-        "may_overlap": True,
-        "actions": {"shape": [horizon, 3], "columns": ["joints[0]", "joints[1]", "gripper"], "fps": fps},
-    } | changes
+    robot = Robot(
+        name="two_joints",
+        cameras=(Camera("camera", 2, 2), Camera("spare", 2, 2, optional=True)),
+        state=(StateField("observation/grip", (-0.5,), (0.5,)), StateField("state.joints", (-2, -2), (2, 2))),
+        actions=(ActionField("joints", 2, "state.joints"), ActionField("gripper", 1, "observation/grip")),
+        horizon=horizon,
+        fps=fps,
+        frames=4,
+        frame_offsets=(1 - horizon, -(2 * horizon // 3), -(horizon // 3), 0),
+        may_overlap=True,
+    )
+    return replace(robot, **changes).describe()
 
 
 def wait_for(condition):
@@ -107,7 +105,6 @@ class Server:
 
     def _converse(self, connection):
         self.sockets.add(connection)
-        owned = set()
         try:
             connection.send(msgpack.packb({"action_space": "joint_position"}))
             for frame in connection:
@@ -121,9 +118,10 @@ class Server:
 
                 def step(frame=frame, session_id=request["session_id"], **changes):
                     number, last = self.sessions.get(session_id, (0, None))
-                    if session_id in owned or frame != last:  # else it is a retry
+                    if frame != last:  # else it is a retry
+                        if msgpack.unpackb(frame)["step_index"] not in (None, number):
+                            return close_with(1008, "the session's history is lost: it is unknown")(connection, None)
                         number += 1
-                    owned.add(session_id)
                     self.sessions[session_id] = number, frame
                     session = {"id": session_id, "step": number, "history": "kept" if number > 1 else "new"}
                     actions = np.full(self.robot["actions"]["shape"], number / 100, np.float32)

@@ -12,8 +12,9 @@ import stand_ins
 from stand_ins import answer, cut_after, describe, wait_for
 from world import EPSILON, World, frames_of
 
-from dreamserve_client import HistoryLost, UnsafeAction, run_episode
-from dreamserve_client.chunks import FADE_STEPS
+from dreamserve_client import EndEpisode, HistoryLost, UnsafeAction, run_episode
+from dreamserve_client.playback import FADE_STEPS
+from dreamserve_client.robot import ActionField
 
 may_be_slow = pytest.mark.filterwarnings("ignore:the round trip is")
 
@@ -90,18 +91,47 @@ def test_a_new_chunk_fades_in(monkeypatch):
 def test_overlap_warns_once_when_it_cannot_help_and_not_for_one_slow_step(monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"1\.70 s, and overlap helps only below a chunk's 1\.60 s") as caught:
         World(monkeypatch, 1.7).run(96, overlap=True)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert World(monkeypatch, chain([60, 1.5, 60], repeat(1.5))).run(96, overlap=True).late_chunks == 6
+    assert [warning.filename for warning in caught] == [World.run.__code__.co_filename]
+    assert World(monkeypatch, chain([9, 1.5, 9], repeat(1.5))).run(96, overlap=True).late_chunks == 6
 
 
-def test_a_robot_whose_description_says_less(monkeypatch):
-    world = World(monkeypatch)
-    del world.robot["may_overlap"], world.robot["frame_offsets"]
+def test_a_robot_that_takes_one_frame_and_may_not_overlap(monkeypatch):
+    world = World(monkeypatch, may_overlap=False, frame_offsets=())
     with pytest.raises(ValueError, match="does not say that two_joints may overlap"):
         world.run(48, overlap=True)
-    with pytest.warns(RuntimeWarning, match="how the frames of two_joints are spaced"):
-        world.run(48)
+    world.run(48)
     assert list(map(frames_of, world.requests)) == [[0], [24]]
+
+
+def test_a_robot_that_states_no_rate_needs_fps_and_no_other_takes_it(monkeypatch):
+    world = World(monkeypatch)
+    with pytest.raises(ValueError, match="fps is 30, and two_joints was trained at 15"):
+        world.run(10, fps=30)
+    world.robot["actions"]["fps"] = None
+    with pytest.raises(ValueError, match="states no control rate"):
+        world.run(10)
+    assert world.run(10, fps=20).seconds == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("method", ["observe", "act"])
+def test_the_arm_can_end_the_episode_and_gets_its_report(monkeypatch, method, overlap):
+    def ending(*row):
+        result = getattr(World, method)(world, *row)
+        if len(world.rows) == 30:
+            raise EndEpisode
+        return result
+
+    setattr(world := World(monkeypatch, 0.1), method, ending)
+    report = world.run(100, overlap)
+    assert (report.steps, report.ended_by_arm, len(world.rows), world.resets) == (30, True, 30, 1)
+
+
+def test_the_rows_that_it_reports_are_those_that_ran_after_clipping(monkeypatch):
+    world = World(monkeypatch)
+    assert world.run(25, high=0.01).clipped_rows
+    np.testing.assert_array_equal(world.requests[1]["executed"], world.rows[:24])
+    assert [request["step_index"] for request in world.requests] == [0, 1]
 
 
 def test_a_request_has_the_state_of_its_step_and_whatever_else_the_arm_gives(monkeypatch):
@@ -111,7 +141,16 @@ def test_a_request_has_the_state_of_its_step_and_whatever_else_the_arm_gives(mon
     world.run(25)
     world.run(1)
     first, second, next_episode = world.requests
-    assert second.keys() == {"camera", "state.joints", "observation/grip", "seed", "prompt", "session_id"}
+    assert second.keys() == {
+        "camera",
+        "state.joints",
+        "observation/grip",
+        "seed",
+        "prompt",
+        "session_id",
+        "step_index",
+        "executed",
+    }
     assert (first["state.joints"].tolist(), second["state.joints"].tolist()) == ([0, 0], [0.023, 0])
     assert first["session_id"] == second["session_id"] != next_episode["session_id"]
 
@@ -160,8 +199,7 @@ def second_reply(**changes):
         (with_rows([[0, 0.41, 0]] * 24, 1), UnsafeAction, r"joints\[1\] at 0.41, and the arm is at 0;.*max_jump, 0.4"),
         (with_rows([[0, 0, 0]] * 23 + [[0, 0, np.nan]], 1), UnsafeAction, "NaN"),
         (second_reply(actions=np.zeros((10, 3))), UnsafeAction, r"\(10, 3\); expected \(24, 3\)"),
-        (second_reply(session={"step": 1, "history": "lost"}), HistoryLost, "'lost'"),
-        (second_reply(session={"step": 9, "history": "kept"}), HistoryLost, "at step 9"),
+        (raises(HistoryLost("it is gone")), HistoryLost, "it is gone"),
         (raises(OSError("no link")), OSError, "no link"),
     ],
 )
@@ -174,7 +212,7 @@ def test_a_bad_chunk_ends_the_episode_with_no_further_command(monkeypatch, overl
 
 
 def test_an_arm_that_was_moved_while_it_held_is_not_pulled_back(monkeypatch):
-    world = World(monkeypatch, 60)
+    world = World(monkeypatch, 5)
 
     def push(reply, number):
         world.pose[0] += number
@@ -194,8 +232,7 @@ def test_an_arm_that_starts_outside_its_limits_gets_no_command(monkeypatch):
 
 
 def test_a_robot_whose_pose_is_unknown_is_warned_of(monkeypatch):
-    world = World(monkeypatch)
-    world.robot["actions"]["columns"] = ["speed[0]", "speed[1]", "speed[2]"]
+    world = World(monkeypatch, actions=(ActionField("speed", 3),))
     world.alter = with_rows([[5, 0, 0], [9, 0, 0]])
     with pytest.warns(RuntimeWarning, match="no row is compared with the arm's pose"):
         world.run(2, max_change=1)
@@ -207,7 +244,7 @@ def test_a_robot_whose_pose_is_unknown_is_warned_of(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"camera": None}, "gave no 'camera'"),
+        ({"camera": None}, "has no 'camera'"),
         ({"camera": np.zeros((4, 2, 2, 3))}, "expected one frame"),
         ({"camera": np.zeros((3, 3, 3))}, "expected one throughout"),
         ({"camera": b"JPEG"}, "expected numbers"),

@@ -81,7 +81,7 @@ def test_a_lost_history_is_an_error_until_a_reset(server, policy):
     server.faults.extend([answer, lambda _, step: step(history="lost", step=1)])
     policy.infer(OBS)
     for _ in range(2):
-        with pytest.raises(HistoryLost, match="the server says 'lost'"):
+        with pytest.raises(HistoryLost, match="has lost its history"):
             policy.infer(OBS)
     assert len(server.frames) == 2
     policy.reset()
@@ -92,7 +92,7 @@ def test_a_server_that_has_forgotten_the_session_has_lost_it_too(server, policy)
     policy.infer(OBS)
     server.sessions.clear()
     server.cut()
-    with pytest.raises(HistoryLost, match=r"'new' at step 1, not step 2.*--state-dir"):
+    with pytest.raises(HistoryLost, match="history is lost: it is unknown"):
         policy.infer(OBS)
 
 

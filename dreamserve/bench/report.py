@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dreamserve.units import format_bytes
+from dreamserve.errors import format_bytes
 
 _MOST_COLUMNS = 8
 

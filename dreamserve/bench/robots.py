@@ -7,14 +7,16 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgpack
 
-from dreamserve.bench.scripts import script_for
 from dreamserve.bench.spread import spread
 from dreamserve.errors import StartupError
-from dreamserve.robot import Robot
+from dreamserve.protocol.codec import pack
+from dreamserve.protocol.message import with_keys
+from dreamserve.robot import Robot, sample_observation
 from dreamserve_client.address import Address
 from dreamserve_client.connection import OPEN_SECONDS, Connection, http_error, http_get
 from dreamserve_client.errors import PolicyError
@@ -28,24 +30,30 @@ class Sample(NamedTuple):
     rebuilt: bool
 
 
-def request_bytes(robot: Robot) -> int:
-    """Of a usual chunk's messages."""
-    return sum(map(len, script_for(robot, "bench").messages(2)))
+def sample_request(robot: Robot, index: int) -> bytes:
+    observation = sample_observation(robot, index)
+    frames = {camera.key: clip for camera, clip in zip(robot.cameras, observation.frames, strict=True)}
+    return pack({**frames, **observation.state, "prompt": observation.prompt, "executed": observation.executed})
 
 
 def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
     """On a bare connection: RemotePolicy would add its packing to the times, and hide a failed step by retrying."""
-    script, samples = script_for(robot, f"bench-{uuid.uuid4()}"), []
+    own, samples, request = (
+        {"session_id": f"bench-{uuid.uuid4()}"},
+        [],
+        cache(lambda index: sample_request(robot, index)),
+    )
     try:
         with Connection(Address(url)) as connection:
             for step in range(steps):
-                start = time.perf_counter()
-                answers = [connection.exchange(message) for message in script.messages(step)]
-                milliseconds = 1000 * (time.perf_counter() - start)
-                replies = [msgpack.unpackb(answer) for answer in answers]
-                infer_ms = sum(reply["server_timing"]["infer_ms"] for reply in replies)
-                samples.append(Sample(milliseconds, infer_ms, replies[-1]["session"]["history"] == "rebuilt"))
-            connection.exchange(script.ending)
+                index = step % robot.commits.max_chunks if robot.commits else step
+                message, start = with_keys(request(min(index, 2)), own | {"step_index": index}), time.perf_counter()
+                answer = connection.exchange(message)
+                milliseconds, reply = 1000 * (time.perf_counter() - start), msgpack.unpackb(answer)
+                samples.append(
+                    Sample(milliseconds, reply["server_timing"]["infer_ms"], reply["session"]["history"] == "rebuilt")
+                )
+            connection.exchange(pack(own | {"endpoint": "reset"}))
     except PolicyError as error:
         raise StartupError(f"a step failed during the benchmark: {error}") from error
     return samples

@@ -11,16 +11,16 @@ import torch
 
 from dreamserve.bench.spread import spread
 from dreamserve.policy import Arrays
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.runner.runner import Runner
 from dreamserve.runner.sample_episode import SampleStep, walk_window
 
 
-def _execute(runner: Runner, step: SampleStep, filled: bool = True) -> StepResult:
+def _execute(runner: Runner, step: SampleStep, filled: bool = True) -> Chunk:
     return runner.execute(Journal("", step.journal), step.request, range(step.need.total), filled)
 
 
-def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[list[SampleStep], list[StepResult]]:
+def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[list[SampleStep], list[Chunk]]:
     results = []
 
     def run(step: SampleStep) -> Arrays:
@@ -30,29 +30,24 @@ def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[lis
     return walk_window(runner.policy, None, runner.plan.placement.ranks, run, quick), results
 
 
-def _commits(runner: Runner) -> bool:
-    """Such a robot's window is long and slides, so its last call, with a full cache, stands for a chunk."""
-    return runner.policy.robots[None].commits is not None
-
-
 def time_kept(runner: Runner, windows: int) -> dict[str, Any]:
-    return _summarize([_walk(runner)[1] for _ in range(windows)], _commits(runner))
+    return _summarize([_walk(runner)[1] for _ in range(windows)], runner.policy.long_window)
 
 
 def time_rebuilt(runner: Runner, windows: int) -> dict[str, Any]:
-    if not _commits(runner):
+    if not runner.policy.long_window:
         return _summarize([_walk(runner, filled=False)[1] for _ in range(windows)])
     last = _walk(runner, quick=True)[0][-1]  # a rebuild replays the episode, so one in each call would be quadratic
     return _summarize([[_execute(runner, last, filled=False)] for _ in range(windows)])
 
 
 def time_baseline(runner: Runner, windows: int) -> dict[str, Any]:
-    first = -1 if _commits(runner) else 0
+    first = -1 if runner.policy.long_window else 0
     with runner.model.baseline():
         return _summarize([_walk(runner, quick=True)[1][first:] for _ in range(windows)])
 
 
-def _summarize(runs: list[list[StepResult]], by_last_call: bool = False) -> dict[str, Any]:
+def _summarize(runs: list[list[Chunk]], by_last_call: bool = False) -> dict[str, Any]:
     calls = [
         {
             "seconds": spread(result.infer_ms / 1000 for result in results),
@@ -89,7 +84,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def write_trace(runner: Runner, path: Path) -> None:
-    last = _walk(runner, quick=True)[0][-1] if _commits(runner) else None  # it runs again, with the same work
+    last = _walk(runner, quick=True)[0][-1] if runner.policy.long_window else None  # it runs again, with the same work
     with torch.profiler.profile(record_shapes=True) as profile:
         if last:
             _execute(runner, last)

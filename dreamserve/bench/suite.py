@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dreamserve.bench.robots import open_page, request_bytes, time_many_robots, time_one_robot
+from dreamserve.bench.robots import open_page, sample_request, time_many_robots, time_one_robot
 from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_baseline, time_kept, time_rebuilt, write_trace
 from dreamserve.config import Config
 from dreamserve.engine.engine import VERSION, Engine
@@ -52,7 +52,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         "revision": model.commit,
         "layers": layers,
         "sampling": defaults(model.policy.recipe),
-        "full_cache": model.policy.robots[None].commits is not None,  # a chunk's figures are of a window's last call
+        "full_cache": model.policy.long_window,  # a chunk's figures are of a window's last call
     }
     if config.replicas:
         sizes = sorted({1, config.replicas})
@@ -104,7 +104,7 @@ def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, 
 def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
     robot, config = engine.policy.robots[None], engine.config
     log.info("timing robots through the socket")
-    figures: dict[str, Any] = {"request_bytes": request_bytes(robot)}
+    figures: dict[str, Any] = {"request_bytes": len(sample_request(robot, 2))}
     with _serving(engine) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):

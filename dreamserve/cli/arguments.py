@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from dreamserve.config import REPEATABLE, SETTINGS, Config, load_config
-from dreamserve.errors import StartupError
+from pydantic import ValidationError
 
-MODEL_SETTINGS = [name for name, setting in SETTINGS.items() if setting.metadata["model"]]
+from dreamserve.config import SETTINGS, Config, load_config, validator
+from dreamserve.errors import StartupError, complaint
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -18,7 +18,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             parser.add_argument("model", nargs="?", metavar="MODEL", help=meaning)
             parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
         else:
-            action = "append" if name in REPEATABLE else "store"
+            action = "append" if meaning.endswith("repeatable") else "store"
             parser.add_argument("--" + name.replace("_", "-"), action=action, help=meaning)
 
 
@@ -29,13 +29,13 @@ def read_config(arguments: argparse.Namespace) -> Config:
     return load_config(flags, getattr(arguments, "config", None))
 
 
-def typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """One of `parsers` as an argument's type."""
+def typed(kind: Any) -> Callable[[str], Any]:
+    """A setting's kind, as an argument's type."""
 
-    def parse_flag(value: str) -> Any:
+    def parse(value: str) -> Any:
         try:
-            return parse(value)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"{value!r} is not {expected}") from None
+            return validator(kind)(value)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(f"it {complaint(error)}") from None
 
-    return parse_flag
+    return parse

@@ -9,8 +9,8 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from dreamserve import parsers
 from dreamserve.cli.arguments import add_settings, read_config, typed
+from dreamserve.config import UserPath
 from dreamserve.errors import StartupError, one_line
 from dreamserve.evaluation.ranges import parse_ranges
 
@@ -20,7 +20,7 @@ _EXTRA = ("pyarrow", "matplotlib", "jinja2")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    path = typed(parsers.path)
+    path = typed(UserPath)
     parser.add_argument("dataset", metavar="DATASET", help="in LeRobot's format: a folder, or OWNER/NAME[@REVISION]")
     parser.add_argument(
         "targets",
@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a server, such as ws://127.0.0.1:8000, or a folder that --save wrote; each is compared with the first",
     )
     parser.add_argument(
-        "--episodes", type=typed(parse_ranges), help="which, such as 0-9,15 (default: all that are not discarded)"
+        "--episodes",
+        type=typed(parse_ranges),
+        help="which, such as 0-9,15 (default: all that are not discarded)",
     )
     parser.add_argument(
         "--map",

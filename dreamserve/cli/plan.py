@@ -5,11 +5,10 @@ import json
 import logging
 from functools import cache
 
-from dreamserve.cli.arguments import MODEL_SETTINGS, add_settings, read_config, typed
-from dreamserve.config import Config
+from dreamserve.cli.arguments import add_settings, read_config, typed
+from dreamserve.config import MODEL_SETTINGS, Bytes
 from dreamserve.errors import StartupError
 from dreamserve.planning.known_gpus import KNOWN_GPUS
-from dreamserve.units import parse_bytes
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu", type=str.lower, choices=KNOWN_GPUS, help="plan for this GPU, and not for the one in this machine"
     )
-    parser.add_argument("--memory", type=typed(parse_bytes), help="plan for a GPU with this much, such as 80GiB")
+    parser.add_argument("--memory", type=typed(Bytes), help="plan for a GPU with this much, such as 80GiB")
     parser.add_argument("--json", action="store_true", help="print JSON, with the counted work of a call")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return plan(read_config(arguments), arguments.memory, arguments.json, arguments.gpu)
-
-
-def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = None) -> int:
+    config, memory, as_json, gpu = read_config(arguments), arguments.memory, arguments.json, arguments.gpu
     if config.model is None:
         raise StartupError("name the model to plan for, as MODEL or in --config")
     log.info("reading %s", config.model)
@@ -72,7 +68,7 @@ def plan(config: Config, memory: int | None, as_json: bool, gpu: str | None = No
     else:
         keeps_moving, motion = judge_motion(estimated, robot, planned.robots)
         speed = estimate_figures(estimated) | {"arm_keeps_moving": keeps_moving}
-        lines = [*describe_estimate(estimated, robot), f"an arm: {motion}"]
+        lines = [*describe_estimate(estimated, policy.long_window), f"an arm: {motion}"]
 
     if as_json:
         counted = work()

@@ -4,62 +4,44 @@ import argparse
 import sys
 from pathlib import Path
 
-from dreamserve import parsers
 from dreamserve.cli.arguments import add_settings, read_config, typed
+from dreamserve.config import Count
 from dreamserve.errors import StartupError
-
-TIMEOUT_SECONDS = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ["api_key", "api_key_file"])
-    parser.add_argument("recording", type=Path, metavar="RECORDING", help="a file, or the folder given to --record")
-    parser.add_argument("url", nargs="?", metavar="URL", help="a server, such as ws://127.0.0.1:8000")
-    parser.add_argument(
-        "--tolerance", type=float, default=1e-4, help="the largest difference that passes (default: 1e-4)"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=typed(parsers.whole_number(1, 10**6)),
-        default=TIMEOUT_SECONDS,
-        metavar="SECONDS",
-        help=f"the longest wait for a reply (default: {TIMEOUT_SECONDS})",
-    )
-    parser.add_argument("--video", type=Path, metavar="FILE", help="write the episode's cameras as an MP4")
+    add = parser.add_argument
+    add("recording", type=Path, metavar="RECORDING", help="a file, or the folder given to --record")
+    add("url", nargs="?", metavar="URL", help="a server, such as ws://127.0.0.1:8000")
+    add("--tolerance", type=float, default=1e-4, help="the largest difference that passes (default: 1e-4)")
+    add("--timeout", type=typed(Count), default=300, help="seconds for a reply (default: 300)")
+    add("--video", type=Path, metavar="FILE", help="write the episode's cameras as an MP4")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    key = read_config(arguments).api_key
-    return replay(arguments.recording, arguments.url, key, arguments.tolerance, arguments.video, arguments.timeout)
-
-
-def replay(
-    recording: Path,
-    url: str | None,
-    api_key: str | None,
-    tolerance: float,
-    video: Path | None,
-    timeout: float = TIMEOUT_SECONDS,
-) -> int:
     from dreamserve.recording.export import export_video
     from dreamserve.recording.format import RecordingFile, open_recording
-    from dreamserve.recording.replay import replay as replay_episode
-    from dreamserve.recording.replay import unrecorded_address
+    from dreamserve.recording.replay import replay
+    from dreamserve_client.address import Address
 
+    url, video, tolerance, damaged = arguments.url, arguments.video, arguments.tolerance, []
     if not (url or video):
         raise StartupError("give a server's URL to compare with, or --video")
-    address = unrecorded_address(url, api_key) if url else None
-    damaged = []
+    try:
+        address = Address(Address(url).unrecorded_url(), read_config(arguments).api_key) if url else None
+    except ValueError as error:
+        raise StartupError(f"cannot replay: {error}") from None
 
     def report(file: RecordingFile) -> None:
         print(file.trouble, file=sys.stderr)
         if file.damage:
             damaged.append(file)
 
-    episodes = open_recording(recording, report)
+    episodes = open_recording(arguments.recording, report)
     if video:
         if len(episodes) > 1:
-            raise StartupError(f"{recording} holds {len(episodes)} episodes; give --video one of its files")
+            raise StartupError(f"{arguments.recording} holds {len(episodes)} episodes; give --video one of its files")
         export_video(episodes[0], video)
         print(f"wrote {video}")
     if address is None:
@@ -67,7 +49,7 @@ def replay(
 
     differences, failures = [], []
     for episode in episodes:
-        comparison = replay_episode(episode, address, timeout)
+        comparison = replay(episode, address, arguments.timeout)
         differences += comparison.differences
         worst = max(comparison.differences, default=None)
         verdict = "skip" if worst is None else "ok  " if worst <= tolerance else "FAIL"

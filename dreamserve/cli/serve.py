@@ -5,7 +5,7 @@ import logging
 
 from dreamserve.cli.arguments import add_settings, read_config
 from dreamserve.cli.exit import exit_now, on_stop
-from dreamserve.config import SETTINGS, Config
+from dreamserve.config import SETTINGS
 from dreamserve.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -17,10 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     on_stop(lambda *_: exit_now(0))  # until there is a server, there is nothing to finish
-    return serve(read_config(arguments))
+    config = read_config(arguments)
 
-
-def serve(config: Config) -> int:
     from dreamserve.server.listener import reserve_port
 
     listener = reserve_port(config)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dreamserve.engine.scheduler import ScheduledStep, Scheduler
 from dreamserve.errors import Dropped, StartupError, StepError
 from dreamserve.policy import Adapter, Policy, Request
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.runner.blocks import PoolState, block_need
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Backend(ABC):
         self._scheduler = Scheduler()
         self._stopped = False
 
-    def run(self, journal: Journal, request: Request, priority: str) -> Future[StepResult]:
+    def run(self, journal: Journal, request: Request, priority: str) -> Future[Chunk]:
         step = ScheduledStep(journal, request, block_need(self._policy, journal.arrays, request, self._ranks), priority)
         with self._changed:
             if self.failed.done():

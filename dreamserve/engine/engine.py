@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,11 +14,12 @@ from dreamserve.engine.backend import Backend
 from dreamserve.errors import Dropped, StartupError, StepError
 from dreamserve.loading.families import OpenedModel
 from dreamserve.policy import Adapter
-from dreamserve.protocol.step import PRIORITIES, Journal, ResetRequest, StepRequest, StepResult
+from dreamserve.protocol.step import PRIORITIES, Chunk, Journal, Step
 from dreamserve.recording.recorder import Recorder
 from dreamserve.sessions.owner import SessionOwner
 from dreamserve.sessions.sessions import Sessions
 from dreamserve.sessions.store import open_store
+from dreamserve.sessions.table import SessionTable
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ VERSION = version("dreamserve")
 
 
 class Engine:
-    """`step`, `reset`, `disconnect`, `drain` and `stats` belong to one event loop, which owns the sessions."""
+    """`step`, `drain`, `stats` and `sessions` belong to one event loop."""
 
     def __init__(self, config: Config, model: OpenedModel, backend: Backend, port: int | None = None) -> None:
         """`port` is that of its server, if it has one."""
@@ -39,38 +40,24 @@ class Engine:
             if self.store:
                 self.store.close()
             raise
-        self.sessions = Sessions(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
+        self.sessions = Sessions(
+            SessionTable(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
+        )
         self._loading_ended: Future[None] = Future()  # in success, in failure or by a stop
         for outcome in (backend.ready, backend.failed):
             outcome.add_done_callback(self._end_loading)
 
-    async def step(self, owner: SessionOwner, request: StepRequest) -> StepResult:
+    async def step(self, owner: SessionOwner, step: Step) -> Chunk:
         """After Refusal, StepError, Dropped (the owner has gone) or a cancellation, no journal has changed."""
         await self._wait_until_loaded(owner)
-        adapter = request.model_request.adapter
-        robot = self.policy.robots[adapter]
-        async with self.sessions.turn(owner, request, self.backend.ready.result()[adapter], robot) as turn:
-            if turn.retried:
-                return turn.retried
-            request = turn.request
-            result = turn.known or await self._run(owner, turn.journal, request)
-            if request.return_video and result.frames is not None:
-                result = replace(result, video=await asyncio.to_thread(encode_mp4, result.frames, robot.chunk_seconds))
-            result = await self.sessions.advance(turn, result, robot)
-        if self.recorder and request.message and (result.ran or request.starts_over):  # a step, or what precedes them
-            self.recorder.add(request, result, robot, owner.address, turn.start.loss)
-        return result
-
-    async def reset(self, owner: SessionOwner, request: ResetRequest) -> bool:
-        """Returns whether it ended any session."""
-        return await self.sessions.reset(owner, request)
-
-    def disconnect(self, owner: SessionOwner, resets: Iterable[ResetRequest] = ()) -> None:
-        """Its queued step is dropped and its blocks freed. Named sessions that `resets` spare wait for a new owner."""
-        self.sessions.disconnect(owner, resets)
+        identity = self.backend.ready.result()[step.request.adapter]
+        chunk = await self.sessions.step(owner, step, identity, partial(self._run, owner))
+        if self.recorder and chunk.step.message and (chunk.ran or not chunk.journal.step):  # or what opens an episode
+            self.recorder.add(chunk, owner.address)
+        return chunk
 
     def stats(self) -> dict[str, Any]:
-        backend, counts, policy = self.backend.stats(), self.sessions.counts, self.policy
+        backend, table, policy = self.backend.stats(), self.sessions.table, self.policy
         waiting = self.backend.waiting()
         stats: dict[str, Any] = {
             "version": VERSION,
@@ -83,6 +70,7 @@ class Engine:
                 "identity": self._identity(None),
             },
             "runtime": backend.runtime,
+            "history": {None: "auto", True: "on", False: "off"}[self.config.history],
             "robot": policy.robots[None].describe(),
             "adapters": {
                 name: {"identity": self._identity(name), "path": f"/adapters/{name}", "robot": robot.describe()}
@@ -95,17 +83,17 @@ class Engine:
                 "blocks_free": sum(pool.free for pool in backend.pools),
                 "block_bytes": backend.block_bytes,
             },
-            "sessions": {"count": len(self.sessions.table.sessions), "max": self.config.max_sessions},
+            "sessions": {"count": len(table.in_memory), "max": self.config.max_sessions},
             "journals": {
-                "bytes": self.sessions.table.journal_bytes(),
-                "budget_bytes": self.sessions.table.budget,
-                "evicted": counts["over_budget"],
+                "bytes": table.journal_bytes(),
+                "budget_bytes": table.budget,
+                "evicted": table.evictions["--journal-budget"],
             },
             "queue": {"waiting": backend.queued, "running": backend.running},
             "waiting_by_priority": {priority: waiting[priority] for priority in PRIORITIES},
             "interruptions": self.backend.interruptions,
-            "steps": {name: counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")},
-            "evictions": {"capacity": backend.evictions, "count": counts["evicted"]},
+            "steps": {name: self.sessions.counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")},
+            "evictions": {"capacity": backend.evictions, "count": table.evictions["--max-sessions"]},
             "state_dir": self.store.status() if self.store else None,
             "recording": self.recorder.status() if self.recorder else None,
         }
@@ -138,7 +126,7 @@ class Engine:
         if wait:
             self.backend.join()
         if self.store:
-            self.store.close(self.sessions.unsaved())
+            self.store.close(self.sessions.table.unsaved())
         for part in (self.recorder, self.policy):
             if part:
                 part.close()
@@ -152,13 +140,16 @@ class Engine:
         if not self.backend.ready.done():
             raise StepError(self.backend.failed.result()) if self.backend.failed.done() else Dropped
 
-    async def _run(self, owner: SessionOwner, journal: Journal, request: StepRequest) -> StepResult:
-        running = self.backend.run(journal, request.model_request, request.priority)
+    async def _run(self, owner: SessionOwner, journal: Journal, step: Step) -> Chunk:
+        running = self.backend.run(journal, step.request, step.priority)
         try:
-            return await owner.wait_for(running)
+            chunk = await owner.wait_for(running)
         except asyncio.CancelledError:  # a step that has started goes on, and nobody wants the blocks that it leaves
             running.add_done_callback(lambda _: self.backend.release(journal.episode))
             raise
+        if step.return_video and chunk.frames is not None:
+            return replace(chunk, video=await asyncio.to_thread(encode_mp4, chunk.frames, step.robot.chunk_seconds))
+        return chunk
 
     def _end_loading(self, _: object = None) -> None:
         _settle(self._loading_ended)

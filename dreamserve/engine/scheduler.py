@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from dreamserve.errors import Dropped, StepError
 from dreamserve.policy import BlockNeed, Request
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class ScheduledStep:
     request: Request
     need: BlockNeed
     priority: str
-    future: Future[StepResult] = field(default_factory=Future)
+    future: Future[Chunk] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.monotonic)
     started_at: float = 0.0
     deaths: int = 0  # of replicas, while they ran it
@@ -28,7 +28,7 @@ class ScheduledStep:
     def urgent(self) -> bool:
         return self.priority == "high"
 
-    def succeed(self, result: StepResult) -> None:
+    def succeed(self, result: Chunk) -> None:
         with suppress(InvalidStateError):  # given up on already
             self.future.set_result(replace(result, queue_ms=1000 * (self.started_at - self.queued_at)))
 

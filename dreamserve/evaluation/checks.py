@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -15,10 +14,10 @@ from dreamserve.evaluation.demonstration import Demonstration
 from dreamserve.evaluation.matching import Match
 from dreamserve.evaluation.ranges import format_ranges
 from dreamserve.protocol.limits import PROMPT_BYTES
-from dreamserve_client.robot import Robot
+from dreamserve.robot import Robot
 
 _PROBLEMS_TOLD = 10
-# A server tells only its state's range. A command may overshoot that, while other units are fifty times larger.
+# A command may overshoot its state's range, while other units are fifty times larger.
 _ACTION_SLACK = 4
 _FAINT = 20  # values this many times smaller than training's may be radians for degrees, or 0 to 1 for 0 to 100
 
@@ -31,12 +30,16 @@ class Checked:
 
 
 def check_episodes(
-    dataset: Dataset, episodes: Sequence[Episode], match: Match, description: Mapping[str, Any], state_check: str
+    dataset: Dataset, episodes: Sequence[Episode], match: Match, robot: Robot, state_check: str
 ) -> Checked:
-    robot, digests, problems, notes = Robot(description), {}, {}, {}
-    inputs = description["inputs"]
+    digests, problems, notes = {}, {}, {}
+    trained_sizes = {camera.key: (camera.height, camera.width) for camera in robot.cameras}
+    if robot.action_meaning:
+        notes["meaning"] = f"The dataset's actions must mean what the model's do. {robot.action_meaning}"
     extents: dict[str, np.ndarray] = {}  # by state key, and for "actions": (2, width), the least and the greatest
-    offset = np.zeros(len(robot.columns))  # of the actions from the pose at the same step, averaged over episodes
+    offset = np.zeros(
+        len(robot.action_columns)
+    )  # of the actions from the pose at the same step, averaged over episodes
     for episode in tqdm(episodes, "checking", unit="episode", leave=False, disable=None):
         try:
             shown = Demonstration(dataset, episode, match, robot)
@@ -58,16 +61,15 @@ def check_episodes(
         digests[episode.index] = digest.hexdigest()[:32]
         offset += np.mean([abs(shown.actions[step] - shown.pose(step)) for step in shown.starts], 0) / len(episodes)
         for key, (size, _) in footage.items():
-            if list(size) != (expected := inputs[key]["shape"][:2]):
+            if size != (expected := trained_sizes[key]):
                 sizes = "is {}x{}, and the model's camera {}x{}".format(*size, *expected)
-                notes[key] = f"{match.cameras[key]} {sizes}, so the server may scale and pad its frames."
+                notes[key] = f"{match.cameras[key]} {sizes}, so the server may scale its frames."
     if problems:
         raise StartupError(_refusal(dataset, episodes, problems))
 
-    trained = {key: np.array([inputs[key]["min"], inputs[key]["max"]]) for key in match.state}
-    trained["actions"] = np.array([robot.pose({key: ends[end] for key, ends in trained.items()}) for end in (0, 1)])
+    trained = {state.key: np.array([state.low, state.high]) for state in robot.state} | {"actions": robot.action_ranges}
     names = {key: [f"{key}[{column}]" for column in range(extents[key].shape[1])] for key in match.state}
-    names["actions"] = [f"the action {column}" for column in robot.columns]
+    names["actions"] = [f"the action {column}" for column in robot.action_columns]
     slack = dict.fromkeys(match.state, 1) | {"actions": _ACTION_SLACK}
     doubts = [doubt for key in names if (doubt := _too_large(names[key], extents[key], trained[key], slack[key]))]
     if doubts and state_check == "refuse":
@@ -76,11 +78,12 @@ def check_episodes(
             "255)? If they are, give --state-check warn; for a state, give it to the server too."
         )
     doubts += [doubt for key in match.state if (doubt := _too_small(key, extents[key], trained[key]))]
-    ranges = robot.training_ranges()
+    ranges = np.ptp(trained["actions"], axis=0)
     if (far := (ranges > 0) & (offset > ranges / 4)).sum() > 2:  # more than two grippers would explain
+        column, distance = robot.action_columns[far.argmax()], offset[far.argmax()]
         doubts.append(
-            f"The demonstrated {robot.columns[far.argmax()]} is {offset[far.argmax()]:.3g} from the pose at the same "
-            f"step on average, and {far.sum() - 1} more columns are as far. Are the actions velocities or offsets?"
+            f"The demonstrated {column} is {distance:.3g} from the pose at the same step on average, and "
+            f"{far.sum() - 1} more columns are as far. Are the actions velocities or offsets?"
         )
     scale = np.where(ranges > 0, ranges, np.ptp(extents["actions"], axis=0))
     return Checked(digests, np.where(scale > 0, scale, 1), [*doubts, *notes.values()])

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
+from itertools import count, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,12 @@ from dreamserve.errors import StartupError
 from dreamserve.evaluation.dataset import Dataset, Episode, Source
 from dreamserve.evaluation.frames import Pictures, Video
 from dreamserve.evaluation.matching import Match
-from dreamserve_client.robot import Robot
+from dreamserve.robot import Robot
+
+
+def request_steps(robot: Robot, episode: Episode) -> list[int]:
+    """The control step of each request."""
+    return list(takewhile(lambda start: start < episode.length, map(robot.start_of, count())))
 
 
 class Demonstration:
@@ -25,8 +31,11 @@ class Demonstration:
         self.times = self._numbers("timestamp", 1)[:, 0]  # (T,) seconds
         self.state = {key: self._select(source) for key, source in match.state.items()}  # each (T, width)
         self.actions = np.hstack([self._select(source) for source in match.actions.values()])  # (T, columns)
-        self.starts = range(0, episode.length, robot.horizon)  # the control step of each request
+        self.starts = request_steps(robot, episode)
+        self.chunks = [range(*ends) for ends in pairwise([*self.starts, episode.length])]  # the rows of each
         self.prompts = self._read_prompts(match.prompt)  # one for each request
+        if robot.commits and len(set(self.prompts)) > 1:
+            raise StartupError("its task changes, and this model takes one prompt for a whole episode")
 
     def cameras(self) -> dict[str, Video | Pictures]:
         cameras: dict[str, Video | Pictures] = {}
@@ -43,27 +52,27 @@ class Demonstration:
 
     def holding_still(self) -> np.ndarray:
         """(T, columns): the actions of a policy whose every chunk repeats the pose that it was sent."""
-        return np.repeat([self.pose(start) for start in self.starts], self._robot.horizon, axis=0)[: len(self.actions)]
+        return np.repeat([self.pose(start) for start in self.starts], [*map(len, self.chunks)], axis=0)
 
     def requests(self) -> Generator[dict[str, Any], None, None]:
-        """As `run_episode` sends them: a chunk apart, the first with one frame and the rest spaced as in training."""
-        offsets = self._robot.frame_offsets or [0]
-        clips = [[max(start + offset, 0) for offset in offsets] if start else [0] for start in self.starts]
+        """As `run_episode` sends them, had the robot run the demonstration's own actions."""
+        clips = [self._robot.frame_steps(index) for index in range(len(self.starts))]
         rows = sorted({row for clip in clips for row in clip})
         with ExitStack() as stack:
             cameras = self.cameras()
             readers = [stack.enter_context(closing(camera.frames(self.times, rows))) for camera in cameras.values()]
             upcoming = zip(rows, zip(*readers, strict=True), strict=True)
             held: dict[int, Sequence[np.ndarray]] = {}  # by row, each camera's frame
-            for start, clip, prompt in zip(self.starts, clips, self.prompts, strict=True):
-                held = {row: frames for row, frames in held.items() if row >= start + offsets[0]}
-                while clip[-1] not in held:
+            for index, (start, clip, prompt) in enumerate(zip(self.starts, clips, self.prompts, strict=True)):
+                held = {row: frames for row, frames in held.items() if row >= min(clip, default=start)}
+                while clip and clip[-1] not in held:
                     row, held[row] = next(upcoming)
                 request: dict[str, Any] = {key: values[start] for key, values in self.state.items()}
+                request["executed"] = self.actions[self.chunks[index - 1]] if start else None
                 for view, (key, camera) in enumerate(cameras.items()):
                     if len({held[row][view].shape for row in clip}) > 1:
                         raise StartupError(f"the frames of {camera.name!r} change their size before row {start}")
-                    request[key] = np.stack([held[row][view] for row in clip])
+                    request[key] = np.array([held[row][view] for row in clip])
                 yield request | {"prompt": prompt}
 
     def _select(self, source: Source) -> np.ndarray:

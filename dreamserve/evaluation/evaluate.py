@@ -99,11 +99,12 @@ def _is_url(target: str) -> bool:
 
 
 def _check_comparable(results: Results, match: Match, first: Results, first_match: Match) -> None:
-    actions, expected = (one.description.robot["actions"] for one in (results, first))
-    if (actions["columns"], actions["shape"]) != (expected["columns"], expected["shape"]):
+    own, other = (
+        f"{r.horizon} rows of {r.action_columns}" for r in (results.description.robot, first.description.robot)
+    )
+    if own != other:
         raise StartupError(
-            f"{results.url} answers with {actions['shape'][0]} rows of {actions['columns']}, and {first.url} with "
-            f"{expected['shape'][0]} rows of {expected['columns']}; evaluate them one at a time"
+            f"{results.url} answers with {own}, and {first.url} with {other}; evaluate them one at a time"
         )
     for key, source in match.actions.items():
         if source != first_match.actions[key]:

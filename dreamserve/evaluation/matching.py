@@ -2,17 +2,17 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 from dreamserve.errors import StartupError
 from dreamserve.evaluation.dataset import MODALITY, Dataset, Source
-from dreamserve_client.robot import Robot
+from dreamserve.robot import Robot
 
-LEFT_OUT = "none"
+LEFT_OUT, WHOLE_ROW = "none", "action"
 _LEROBOT_PREFIXES = {"video": "observation.images", "state": "observation.state"}
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index")
 
@@ -45,10 +45,13 @@ class _Mismatch(Exception):
     pass
 
 
-def match_robot(dataset: Dataset, robot: Mapping[str, Any], mapped: Mapping[str, str]) -> Match:
-    """`robot` is as /v1/status describes it, and `mapped` is what the user has said. All problems are told at once."""
-    if not math.isclose(dataset.fps, fps := robot["actions"]["fps"], rel_tol=0.01):
-        raise StartupError(f"{dataset.name} has {dataset.fps:g} frames a second, and the model was trained on {fps:g}")
+def match_robot(dataset: Dataset, robot: Robot, mapped: Mapping[str, str]) -> Match:
+    """`mapped` is what the user has said. All problems are told at once."""
+    if robot.fps and not math.isclose(dataset.fps, robot.fps, rel_tol=0.01):
+        raise StartupError(
+            f"{dataset.name} has {dataset.fps:g} frames a second, and the model was trained on {robot.fps:g}"
+        )
+    mapped = _by_action_field(dataset, robot, mapped[WHOLE_ROW]) | dict(mapped) if WHOLE_ROW in mapped else mapped
     found: dict[str, dict[str, Any]] = {"camera": {}, "state": {}, "action": {}, "text": {}}
     problems = []
     for need in _in_one_numbering(dataset, _needs(robot)):
@@ -60,14 +63,15 @@ def match_robot(dataset: Dataset, robot: Mapping[str, Any], mapped: Mapping[str,
         except _Mismatch as problem:
             problems.append(f"  {need.names[0]} {problem}")
     problems += _shared_cameras(found["camera"], robot, mapped)
-    problems = problems or _reordered_actions(dataset, Robot(robot), found["state"], found["action"])
+    problems = problems or _reordered_actions(dataset, robot, found["state"], found["action"])
     if problems:
         raise StartupError(
             "\n".join(
                 [
-                    f"{dataset.name} does not fit the robot {robot['name']!r}:",
+                    f"{dataset.name} does not fit the robot {robot.name!r}:",
                     *problems,
-                    "Name each with --map KEY=FEATURE, or some columns with --map 'KEY=FEATURE[0:7]'. The dataset has:",
+                    "Name each with --map KEY=FEATURE, some columns with --map 'KEY=FEATURE[0:7]', or all the",
+                    f"actions in the order above with --map {WHOLE_ROW}=FEATURE. The dataset has:",
                     *_inventory(dataset),
                 ]
             )
@@ -75,22 +79,33 @@ def match_robot(dataset: Dataset, robot: Mapping[str, Any], mapped: Mapping[str,
     return Match(found["camera"], found["state"], found["action"], found["text"]["prompt"])
 
 
-def check_keys(mapped: Mapping[str, str], robots: Sequence[Mapping[str, Any]]) -> None:
+def check_keys(mapped: Mapping[str, str], robots: Sequence[Robot]) -> None:
     """A misspelt key would otherwise be passed over, and its input matched by name."""
     needs = [need for robot in robots for need in _needs(robot)]
     for key in mapped:
-        if not any(key in need.names for need in needs):
+        if key != WHOLE_ROW and not any(key in need.names for need in needs):
             keys = ", ".join(dict.fromkeys(need.names[0] for need in needs))
             raise StartupError(f"--map names {key!r}; expected one of the robot's keys: {keys}")
 
 
-def _needs(robot: Mapping[str, Any]) -> list[_Need]:
-    inputs = [
-        _Need(spec["kind"], (key, *spec["aliases"]), spec.get("shape", [0])[0], spec["required"])
-        for key, spec in robot["inputs"].items()
+def _needs(robot: Robot) -> list[_Need]:
+    return [
+        *(_Need("camera", (camera.key, *camera.aliases), required=not camera.optional) for camera in robot.cameras),
+        *(_Need("state", (state.key, *state.aliases), state.width) for state in robot.state),
+        _Need("text", ("prompt", *robot.prompt_aliases)),
+        *(_Need("action", (f"action.{field.name}",), field.width) for field in robot.actions),
     ]
-    widths = Counter(re.sub(r"\[\d+\]$", "", column) for column in robot["actions"]["columns"])
-    return inputs + [_Need("action", (f"action.{name}",), width) for name, width in widths.items()]
+
+
+def _by_action_field(dataset: Dataset, robot: Robot, given: str) -> dict[str, str]:
+    """A feature that holds whole rows, as --map would name each field in it."""
+    try:
+        row = _find(dataset, _Need("action", (WHOLE_ROW,), len(robot.action_columns)), given)
+    except _Mismatch as problem:
+        raise StartupError(f"a row of the robot {robot.name!r} {problem}") from None
+    assert isinstance(row, Source)
+    columns = iter(row.columns or ())
+    return {f"action.{f.name}": str(Source(row.feature, tuple(islice(columns, f.width)))) for f in robot.actions}
 
 
 def _in_one_numbering(dataset: Dataset, needs: list[_Need]) -> list[_Need]:
@@ -104,15 +119,13 @@ def _in_one_numbering(dataset: Dataset, needs: list[_Need]) -> list[_Need]:
     return [by_key(need) if from_0 and need.kind == "camera" else need for need in needs]
 
 
-def _shared_cameras(
-    cameras: Mapping[str, str | None], robot: Mapping[str, Any], mapped: Mapping[str, str]
-) -> list[str]:
+def _shared_cameras(cameras: Mapping[str, str | None], robot: Robot, mapped: Mapping[str, str]) -> list[str]:
     """One that was found by its name must not be another's too."""
     return [
-        f"  {key} would get {feature!r}, which is another camera's too"
-        for key, feature in cameras.items()
-        if feature and list(cameras.values()).count(feature) > 1
-        if not mapped.keys() & {key, *robot["inputs"][key]["aliases"]}
+        f"  {camera.key} would get {feature!r}, which is another camera's too"
+        for camera in robot.cameras
+        if (feature := cameras.get(camera.key)) and list(cameras.values()).count(feature) > 1
+        if not mapped.keys() & {camera.key, *camera.aliases}
     ]
 
 
@@ -121,20 +134,19 @@ def _reordered_actions(
 ) -> list[str]:
     """Where the dataset names an action and its state differently. Nothing says which has the model's order."""
 
-    def name_of(source: Source, index: int) -> str | None:
+    def names_of(source: Source) -> list[str]:
         names = dataset.features[source.feature].names
-        return names[source.columns[index]] if names and source.columns else None
+        return [names[column] for column in source.columns or ()] if names else []
 
-    places = [(key, source, index) for key, source in actions.items() for index in range(len(source.columns or ()))]
     problems = []
-    for column, (state_key, state_index) in robot.reported_by.items():
-        key, source, index = places[column]
-        own, other = name_of(source, index), name_of(state[state_key], state_index)
-        if other in (names := dataset.features[source.feature].names) and own != other:
-            problems.append(
-                f"  {key}[{index}] is {own!r}, but {state_key}[{state_index}] is {other!r}, "
-                f"whose action is {source.feature}[{names.index(other)}]"
-            )
+    for field, (key, source) in zip(robot.actions, actions.items(), strict=True):
+        reported = names_of(state[field.state_key]) if field.state_key else []
+        for index, (own, other) in enumerate(zip(names_of(source), reported, strict=False)):
+            if own != other and other in (names := dataset.features[source.feature].names):
+                problems.append(
+                    f"  {key}[{index}] is {own!r}, but {field.state_key}[{index}] is {other!r}, "
+                    f"whose action is {source.feature}[{names.index(other)}]"
+                )
     return problems
 
 

@@ -1,7 +1,6 @@
 """Plays episodes to servers. Each server, and each replica of a fleet, has one episode at a time."""
 
 import logging
-import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,6 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dreamserve.errors import StartupError
 from dreamserve.evaluation.dataset import Episode
+from dreamserve.evaluation.demonstration import request_steps
 from dreamserve.evaluation.results import AnswerFolder, Answers
 from dreamserve.evaluation.run import Run
 from dreamserve.evaluation.servers import AWAY_SECONDS, LOADING_SECONDS, Server
@@ -67,7 +67,7 @@ class _Player:
         self._lanes: list[futures.Future[None]] = []
         self._stopping, self._counting = threading.Event(), threading.Lock()
         self._done, self._jobs = 0, len(jobs)
-        chunks = sum(len(job.takes) * math.ceil(job.episode.length / job.run.robot.horizon) for job in jobs)
+        chunks = sum(len(job.takes) * len(request_steps(job.run.robot, job.episode)) for job in jobs)
         self._progress = tqdm(desc="playing", total=chunks, unit="chunk", smoothing=0, leave=False, disable=None)
 
     def run(self) -> None:
@@ -119,10 +119,7 @@ class _Player:
                     break
                 log.warning("%s has lost episode %d's history; playing it again", job.server.url, job.episode.index)
             else:
-                raise StartupError(
-                    f"the server lost the history {ATTEMPTS} times. If it runs with --history off, add ?history=off "
-                    "to its URL; if it is crowded, raise its --max-sessions"
-                )
+                raise StartupError(f"the server lost the history {ATTEMPTS} times; its log says why")
         with self._counting:
             self._done += 1
             if self._progress.disable:
@@ -130,20 +127,15 @@ class _Player:
 
     def _attempt(self, job: _Job, policy: RemotePolicy, seed: int | None) -> Answers | None:
         """None if the server has lost the history, since the rest would not be what a robot gets."""
-        shown, robot = job.run.demonstration(job.episode), job.run.robot
-        chunks, round_trips = [], []
+        shown, chunks, round_trips = job.run.demonstration(job.episode), [], []
         try:
             with closing(shown.requests()) as requests:
                 for request in requests:
                     sent = time.perf_counter()
                     chunk = policy.infer(request if seed is None else request | {"seed": seed})["actions"]
                     round_trips.append(time.perf_counter() - sent)
-                    if chunk.shape != (robot.horizon, len(robot.columns)) or not np.isfinite(chunk).all():
-                        raise StartupError(f"a chunk of shape {chunk.shape} is not the robot's, or is not finite")
                     chunks.append(chunk)
                     self._advance(1)
-                    if not job.server.has_history:
-                        policy.reset()  # or the client would take each new start for a loss
         except HistoryLost:
             self._advance(-len(chunks))
             return None

@@ -78,10 +78,10 @@ def _by_row(policies: Sequence[tuple[Stroke, Figures]], column: str) -> str:
 
 def _example(runs: Sequence[Run], strokes: Sequence[Stroke], episode: Episode) -> dict[str, Any]:
     shown, robot = runs[0].demonstration(episode), runs[0].robot
-    seconds, breaks = np.arange(episode.length) / robot.fps, list(shown.starts[1:])
+    seconds, breaks = np.arange(episode.length) / runs[0].dataset.fps, list(shown.starts[1:])
     chunked = [np.insert(run.results.answers.read(episode.index).actions, breaks, np.nan, axis=0) for run in runs]
     charts = {}
-    for index, column in enumerate(robot.columns):
+    for index, column in enumerate(robot.action_columns):
         predicted = [
             (s, np.insert(seconds, breaks, np.nan), y[:, index]) for s, y in zip(strokes, chunked, strict=True)
         ]
@@ -92,24 +92,24 @@ def _example(runs: Sequence[Run], strokes: Sequence[Stroke], episode: Episode) -
 def _moment(runs: Sequence[Run], strokes: Sequence[Stroke], episode: Episode, moment: Moment) -> dict[str, Any]:
     run = runs[moment.run]
     shown, robot = run.demonstration(episode), run.robot
-    rows = np.arange(moment.start, min(moment.start + robot.horizon, episode.length))
+    rows = np.array(moment.rows)
     demonstrated = shown.actions[rows, moment.column]
     predicted = [other.results.answers.read(episode.index).actions[rows, moment.column] for other in runs]
     lines = zip([_DEMONSTRATED, *strokes], [demonstrated, *predicted], strict=True)
     pictures = {}
     for key, camera in shown.cameras().items():
-        with closing(camera.frames(shown.times, [moment.start])) as frames:
+        with closing(camera.frames(shown.times, [moment.rows[0]])) as frames:
             picture = Image.fromarray(next(frames))
         picture.thumbnail(_PICTURE_SIZE)
         picture.save(jpeg := io.BytesIO(), "JPEG", quality=85)
         pictures[key] = data_url("image/jpeg", jpeg.getvalue())
     return {
         "episode": episode.index,
-        "step": moment.start,
-        "prompt": shown.prompts[shown.starts.index(moment.start)],
+        "step": moment.rows[0],
+        "prompt": shown.prompts[shown.starts.index(moment.rows[0])],
         "server": run.name,
-        "column": robot.columns[moment.column],
+        "column": robot.action_columns[moment.column],
         "error": np.abs(predicted[moment.run] - demonstrated).mean(),
-        "chart": line_chart([(stroke, rows / robot.fps, y) for stroke, y in lines]),
+        "chart": line_chart([(stroke, rows / run.dataset.fps, y) for stroke, y in lines]),
         "pictures": pictures,
     }

@@ -10,7 +10,7 @@ import io
 import json
 import uuid
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from dreamserve.errors import StartupError, one_line
 from dreamserve.evaluation.servers import Description
+from dreamserve.robot import stored_robot
 
 FORMAT = 1
 _HEADER = "server.json"
@@ -84,7 +85,8 @@ class Results:
             )
 
     def start(self) -> None:
-        header = {"format": FORMAT, "url": self.url, "inputs": self.inputs} | asdict(self.description)
+        header = {"format": FORMAT, "url": self.url, "inputs": self.inputs} | vars(self.description)
+        header["robot"] = self.description.robot.describe()
         _write_file(self.path / _HEADER, json.dumps(header, indent=2).encode())
 
 
@@ -121,7 +123,7 @@ def _read_header(path: Path) -> Results:
         header = json.loads((path / _HEADER).read_bytes())
         if header["format"] != FORMAT:
             raise StartupError(f"{path} is in format {header['format']!r}, and this release reads format {FORMAT}")
-        description = Description(*(dict(header[part]) for part in ("robot", "settings", "runtime")))
+        description = Description(stored_robot(header["robot"]), dict(header["settings"]), dict(header["runtime"]))
         return Results(path, header["url"], description, dict(header["inputs"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise StartupError(f"{path / _HEADER} cannot be read ({one_line(error)})") from error

@@ -8,7 +8,7 @@ from dreamserve.evaluation.demonstration import Demonstration
 from dreamserve.evaluation.matching import Match
 from dreamserve.evaluation.results import Results
 from dreamserve.evaluation.servers import Server
-from dreamserve_client.robot import Robot
+from dreamserve.robot import Robot
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Run:
 
     @property
     def robot(self) -> Robot:
-        return Robot(self.results.description.robot)
+        return self.results.description.robot
 
     def demonstration(self, episode: Episode) -> Demonstration:
         return Demonstration(self.dataset, episode, self.match, self.robot)

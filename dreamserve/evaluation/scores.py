@@ -11,6 +11,7 @@ from dreamserve.evaluation.dataset import Episode
 from dreamserve.evaluation.intervals import interval
 from dreamserve.evaluation.run import Run
 from dreamserve.evaluation.wording import verdict
+from dreamserve.robot import Robot
 
 MOMENTS = 6
 STILL, RESEEDED = "holding_still", "another_seed"
@@ -19,7 +20,7 @@ STILL, RESEEDED = "holding_still", "another_seed"
 class Moment(NamedTuple):
     badness: float  # the column's mean error in this chunk, as a share of its range
     position: int  # in the list of episodes
-    start: int
+    rows: tuple[int, ...]  # the chunk's control steps
     run: int
     column: int
 
@@ -34,15 +35,19 @@ class Scores:
 class _Tally:
     """One policy's sums of absolute errors."""
 
-    def __init__(self, episodes: int, horizon: int, columns: int) -> None:
-        self.by_episode, self.by_row = np.zeros((episodes, columns)), np.zeros((horizon, columns))
+    def __init__(self, episodes: int, robot: Robot) -> None:
+        self._first_row, columns = robot.unused_rows(0), len(robot.action_columns)
+        self.by_episode, self.by_row = np.zeros((episodes, columns)), np.zeros((robot.horizon, columns))
+        self.rows_seen = np.zeros(robot.horizon)
         self.distance = np.zeros((episodes, columns))  # from the first server's actions
         self.round_trips: list[np.ndarray] = []
 
     def add(self, position: int, actions: np.ndarray, demonstrated: np.ndarray, first: np.ndarray) -> None:
         errors = np.abs(actions - demonstrated)
         self.by_episode[position] = errors.sum(axis=0)
-        np.add.at(self.by_row, np.arange(len(errors)) % len(self.by_row), errors)
+        rows = (self._first_row + np.arange(len(errors))) % len(self.by_row)
+        np.add.at(self.by_row, rows, errors)
+        np.add.at(self.rows_seen, rows, 1)
         self.distance[position] = np.abs(actions - first).sum(axis=0, dtype=np.float64)
 
 
@@ -51,8 +56,8 @@ def score(runs: Sequence[Run], episodes: Sequence[Episode]) -> Scores:
     folders = {run.name: run.results.answers for run in runs}
     if first.results.reseeded.episodes() >= {episode.index for episode in episodes}:
         folders[RESEEDED] = first.results.reseeded
-    tallies = {name: _Tally(len(episodes), robot.horizon, len(robot.columns)) for name in (*folders, STILL)}
-    worst: list[list[Moment]] = [[] for _ in robot.columns]
+    tallies = {name: _Tally(len(episodes), robot) for name in (*folders, STILL)}
+    worst: list[list[Moment]] = [[] for _ in robot.action_columns]
     for position, episode in enumerate(episodes):
         shown = first.demonstration(episode)
         actions = {STILL: shown.holding_still()}
@@ -63,21 +68,23 @@ def score(runs: Sequence[Run], episodes: Sequence[Episode]) -> Scores:
         for name, tally in tallies.items():
             tally.add(position, actions[name], shown.actions, actions[first.name])
         errors = np.abs(np.array([actions[run.name] for run in runs]) - shown.actions) / scale
-        for start in shown.starts:
-            for column, by_run in enumerate(errors[:, start : start + robot.horizon].mean(axis=1).T):
-                moment = Moment(float(by_run.max()), position, start, int(by_run.argmax()), column)
+        for chunk in filter(None, shown.chunks):
+            for column, by_run in enumerate(errors[:, chunk].mean(axis=1).T):
+                moment = Moment(float(by_run.max()), position, tuple(chunk), int(by_run.argmax()), column)
                 worst[column] = heapq.nlargest(MOMENTS, [*worst[column], moment])
 
     rows = np.array([episode.length for episode in episodes])
-    policies = {name: _figures(tally, tallies[first.name], rows, robot.columns) for name, tally in tallies.items()}
+    policies = {
+        name: _figures(tally, tallies[first.name], rows, robot.action_columns) for name, tally in tallies.items()
+    }
     servers = [_about(run) | policies[run.name] for run in runs]
     for server in servers[1:]:
         server["verdict"] = verdict(server, servers[0], policies.get(RESEEDED), len(episodes))
     figures = {
         "episodes": [episode.index for episode in episodes],
         "control_steps": int(rows.sum()),
-        "columns": robot.columns,
-        "fps": robot.fps,
+        "columns": robot.action_columns,
+        "fps": robot.fps or first.dataset.fps,
         "servers": servers,
         "baselines": {name: policies.get(name) for name in (STILL, RESEEDED)},
     }
@@ -96,9 +103,9 @@ def _choose_moments(worst: Sequence[list[Moment]]) -> list[Moment]:
     chosen: dict[tuple[int, int], Moment] = {}
     for _ in range(MOMENTS):
         for moments in sorted(worst, reverse=True):
-            moment = next((moment for moment in moments if (moment.position, moment.start) not in chosen), None)
+            moment = next((moment for moment in moments if (moment.position, moment.rows[0]) not in chosen), None)
             if moment and len(chosen) < MOMENTS:
-                chosen[moment.position, moment.start] = moment
+                chosen[moment.position, moment.rows[0]] = moment
     return sorted(chosen.values(), reverse=True)
 
 
@@ -118,11 +125,9 @@ def _figures(tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[s
         """The last axis is the columns'. What is not known is None, since JSON has no NaN."""
         return dict(zip(columns, np.where(np.isnan(values), np.array(None), values).T.tolist(), strict=True))
 
-    horizon = len(tally.by_row)
-    counts = np.array([(rows - row + horizon - 1) // horizon for row in range(horizon)]).sum(axis=1)
     figures: dict[str, Any] = {
         "mae": by_column(tally.by_episode.sum(axis=0) / rows.sum()),
-        "mae_by_row": by_column(tally.by_row / np.where(counts, counts, np.nan)[:, None]),
+        "mae_by_row": by_column(tally.by_row / np.where(tally.rows_seen, tally.rows_seen, np.nan)[:, None]),
         "mae_by_episode": by_column(tally.by_episode / rows[:, None]),
     }
     if tally.round_trips:

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from dreamserve.errors import StartupError
+from dreamserve.robot import Robot
 from dreamserve_client.address import Address
 from dreamserve_client.channel import Channel
 from dreamserve_client.errors import PolicyError
@@ -17,7 +18,7 @@ LOADING_SECONDS = 7200.0
 
 @dataclass(frozen=True)
 class Description:
-    robot: dict[str, Any]  # as in /v1/status
+    robot: Robot
     settings: dict[str, Any]  # what decides its actions. No results are mixed across a change in these
     runtime: dict[str, Any]  # what else is worth telling
 
@@ -38,7 +39,6 @@ class Server:
         except ValueError as error:
             raise StartupError(str(error)) from None
         self.socket_url = self.address.unrecorded_url()
-        self.has_history = parse_qs(urlsplit(self.address.url).query).get("history", ["on"])[-1] != "off"
         status = self._status(FIRST_CONTACT_SECONDS)
         self.description = self._describe(status)
         # As many episodes as run without waiting for each other, or evicting each other's sessions.
@@ -65,23 +65,22 @@ class Server:
             if adapter and adapter not in status["adapters"]:
                 known = ", ".join(status["adapters"]) or "none"
                 raise StartupError(f"{self.url} has no adapter {adapter!r}; it has {known}")
-            model, runtime = status["model"], dict(status["runtime"] or {})
+            model, runtime = status["model"], dict(status["runtime"])
             served = status["adapters"][adapter] if adapter else {**model, "robot": status["robot"]}
-            robot = served["robot"]
-            if (dialect := robot.get("dialect", "openpi")) != "openpi" or not robot["actions"]["fps"]:
-                raise StartupError(
-                    f"{self.url} serves {model['name']}, whose robots speak the {dialect!r} dialect; eval plays "
-                    "episodes only in the 'openpi' dialect, to a model with a fixed rate"
-                )
+            history = parse_qs(urlsplit(self.address.url).query).get("history", [status["history"]])[-1]
             settings = {
                 "identity": served["identity"],
-                "dtype": runtime.pop("dtype", None),
+                "dtype": runtime.pop("dtype"),
                 **{name: parameter["default"] for name, parameter in status["recipe"].items()},
-                "history": "on" if self.has_history else "off",
+                "history": "off" if history == "off" else "on",
             }
-            if model.get("noise") == "cpu":  # on a GPU, that is as another seed would be
+            if model["noise"] == "cpu":  # on a GPU, that is as another seed would be
                 settings["noise"] = "cpu"
-            names = {"model": model["name"], "revision": model.get("revision"), "adapter": adapter}
-            return Description(robot, settings, names | {"trained": model["trained"]} | runtime)
+            names = {"model": model["name"], "revision": model["revision"], "adapter": adapter}
+            return Description(
+                Robot.from_description(served["robot"]), settings, names | {"trained": model["trained"]} | runtime
+            )
         except (KeyError, TypeError, AttributeError):
-            raise StartupError(f"{self.url} does not describe its robot in /v1/status as dreamserve does") from None
+            raise StartupError(
+                f"{self.url} does not describe its robot in /v1/status as this release of dreamserve does"
+            ) from None

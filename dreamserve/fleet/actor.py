@@ -17,7 +17,7 @@ from dreamserve.fleet.journals import HeldJournals, JournalChange
 from dreamserve.loading.families import open_model
 from dreamserve.loading.hub import Commits
 from dreamserve.policy import Adapter, BlockNeed, Request
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.robot import Robot
 from dreamserve.runner.blocks import PoolState
 from dreamserve.runner.runner import Runner, WarmupTimings
@@ -106,7 +106,7 @@ class RunnerActor:
 
     def run(
         self, journal: Journal | str, request: Request, need: BlockNeed, waiting: Sequence[str], urgent: bool
-    ) -> tuple[StepResult, JournalChange, Holdings]:
+    ) -> tuple[Chunk, JournalChange, Holdings]:
         """`journal` is only its episode if it is held here. The result's journal has no arrays: the change has."""
         runner = self._loaded()
         journal, request = copy.deepcopy((journal, request))  # out of Ray's object store, which they would pin

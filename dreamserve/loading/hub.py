@@ -16,8 +16,7 @@ import psutil
 from filelock import FileLock
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 
-from dreamserve.errors import StartupError, one_line
-from dreamserve.units import format_bytes
+from dreamserve.errors import StartupError, format_bytes, one_line
 
 log = logging.getLogger(__name__)
 

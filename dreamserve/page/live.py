@@ -10,11 +10,11 @@ from fastapi import APIRouter, HTTPException
 from dreamserve.engine.engine import Engine
 from dreamserve.page.predictions import Predictions
 from dreamserve.page.routes import page_routes
-from dreamserve.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk
+from dreamserve.page.steps import PROMPT_CHARACTERS, Still, describe_step
 from dreamserve.page.timeline import KeptStep, Timeline, Track
 from dreamserve.sessions.events import Event
 from dreamserve.sessions.ids import key_of
-from dreamserve.sessions.table import Session
+from dreamserve.sessions.session import Session
 
 _LATENCY_BARS = 240
 
@@ -45,8 +45,8 @@ class _LiveSource:
         self._engine, self._timeline, self._status = engine, timeline, status
 
     async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
-        sessions, tracks = self._engine.sessions.table.sessions, self._timeline.tracks
-        keys = {session.journal.episode: key for key, session in sessions.items()}
+        sessions, tracks = self._engine.sessions.table.in_memory, self._timeline.tracks
+        keys = {session.last.journal.episode: key for key, session in sessions.items() if session.last}
         pools = [
             {
                 "total": pool.total,
@@ -70,13 +70,13 @@ class _LiveSource:
         return kept.picture if (kept := self._find(key, step)) else None
 
     async def video(self, key: str, step: int | None) -> bytes | None:
-        return kept.video if (kept := self._find(key, step)) else None
+        return kept.entry.video if (kept := self._find(key, step)) else None
 
     def _find(self, key: str, step: int | None) -> KeptStep | None:
         return track.find(step) if (track := self._timeline.tracks.get(key)) else None
 
     def _row(self, key: str, session: Session) -> dict[str, Any]:
-        row, track = self._engine.sessions.describe(key, session), self._timeline.tracks.get(key)
+        row, track = session.describe(), self._timeline.tracks.get(key)
         if track and not track.ended and track.successor and not row["busy"]:
             state = "left"
         else:
@@ -92,47 +92,30 @@ class _LiveSource:
 
     def _detail(self, track: Track, step_id: int | None) -> dict[str, Any]:
         """A step that is no longer kept gives way to the oldest that is."""
-        step, steps, policy = track.find(step_id) or track.steps[0], list(track.steps), self._engine.policy
-        index, robot = step.id - steps[0].id, policy.robots[step.adapter]
-        filmed = next((kept for kept in steps[index::-1] if kept.video), None)
-        shown = {
-            "address": step.address,
-            "prompt": step.prompt,
-            "adapter": step.adapter,
-            "priority": step.priority,
-            "stages_ms": {stage: 1000 * seconds for stage, seconds in step.stages.items()},
-            "picture": step.picture.describe() if step.picture else None,
-            "video": filmed.facts if filmed else None,
-        }
-        return {
-            "key": track.key,
-            "first": steps[0].id,
-            "last": steps[-1].id,
-            "bars": [steps[each].facts for each in around(index, len(steps))],
-            "step": step.facts
-            | shown
-            | describe_chunk(robot, step.facts["step"], step.actions, step.pose, step.sampling),
-            "prediction": {"state": track.prediction, "error": track.prediction_error}
-            if "return_video" in policy.supports
-            else None,
-        }
+        step = track.find(step_id) or track.steps[0]
+        stages_ms = {stage: 1000 * seconds for stage, seconds in step.stages.items()}
+        shown = describe_step(
+            track.key, list(track.steps), step.id - track.steps[0].id, priority=step.priority, stages_ms=stages_ms
+        )
+        prediction = {"state": track.prediction, "error": track.prediction_error}
+        return shown | {"prediction": prediction if "return_video" in self._engine.policy.supports else None}
 
 
 def _row_out_of_memory(track: Track) -> dict[str, Any]:
-    last = track.steps[-1]
+    last = track.steps[-1].entry
     return _of_track(track) | {
         "key": track.key,
         "id": track.session_id,
         "state": "ended" if not track.on_disk else "left" if track.successor else "stored",
         "ended": track.ended,
-        "adapter": last.adapter,
+        "adapter": last.header.adapter,
         "prompt": last.prompt[:PROMPT_CHARACTERS],
-        "step": last.facts["step"],
-        "history": last.facts["history"],
-        "last_at": last.facts["at"],
+        "step": last.step,
+        "history": last.history,
+        "last_at": last.time,
     }
 
 
 def _of_track(track: Track) -> dict[str, Any]:
     successor = dict(zip(("key", "id"), track.successor, strict=True)) if track.successor else None
-    return {"first_at": track.steps[0].facts["at"], "address": track.steps[-1].address, "successor": successor}
+    return {"first_at": track.steps[0].entry.time, "address": track.steps[-1].entry.address, "successor": successor}

@@ -10,7 +10,7 @@ import numpy as np
 
 from dreamserve.errors import Dropped, Refusal, one_line
 from dreamserve.page.timeline import KeptStep, Timeline
-from dreamserve.protocol.step import StepRequest, StepResult
+from dreamserve.protocol.step import Chunk, Step
 from dreamserve.video import encode_mp4
 
 log = logging.getLogger(__name__)
@@ -36,15 +36,15 @@ class Predictions:
             track.prediction = None
 
     @contextmanager
-    def around_step(self, key: str, request: StepRequest) -> Iterator[StepRequest]:
-        """The request to run, within which to call `deliver`. It gets one try, so a failing decoder blocks no robot."""
+    def around_step(self, key: str, step: Step) -> Iterator[Step]:
+        """The step to run, within which to call `deliver`. It gets one try, so a failing decoder blocks no robot."""
         track = self._timeline.tracks.get(key)
         if track is None or track.prediction != "wanted":
-            yield request
+            yield step
             return
         track.prediction = "running"
         try:
-            yield replace(request, model_request=replace(request.model_request, return_video=True))
+            yield replace(step, request=replace(step.request, return_video=True))
         except (Refusal, Dropped):
             raise
         except Exception as error:
@@ -54,20 +54,22 @@ class Predictions:
             if track.prediction == "running" and key not in self._encoding:  # no step has run
                 track.prediction = "wanted"
 
-    def deliver(self, step: KeptStep, result: StepResult, seconds: float) -> None:
+    def deliver(self, step: KeptStep, chunk: Chunk) -> None:
         """Of a step that has predicted video. Its robot does not wait for the encoder."""
         track = step.track
         if track.prediction != "running" or track.key in self._encoding:
             return
-        if result.video or result.frames is None:
-            track.prediction, track.prediction_error = None, None if result.video else "the model gave none"
+        if chunk.video or chunk.frames is None:
+            track.prediction, track.prediction_error = None, None if chunk.video else "the model gave none"
         else:
-            self._encoding[track.key] = asyncio.create_task(self._encode(step, result.frames, seconds))
+            self._encoding[track.key] = asyncio.create_task(
+                self._encode(step, chunk.frames, chunk.step.robot.chunk_seconds)
+            )
 
     async def _encode(self, step: KeptStep, frames: np.ndarray, seconds: float) -> None:
         try:
             video = await asyncio.to_thread(encode_mp4, frames, seconds or _UNKNOWN_CHUNK_SECONDS)
-            self._timeline.amend(step, video=video)
+            self._timeline.amend(step, entry=replace(step.entry, video=video))
         except Exception as error:
             log.error("the page's video could not be encoded: %s", one_line(error))
             step.track.prediction_error = f"it could not be encoded: {one_line(error)}"

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from dreamserve.errors import Refusal
-from dreamserve.page.steps import PROMPT_CHARACTERS, Still, around, describe_chunk, lateness
+from dreamserve.page.steps import PROMPT_CHARACTERS, ShownStep, Still, describe_step
 from dreamserve.policy import View
 from dreamserve.protocol.codec import describe
-from dreamserve.protocol.step_request import read_map
+from dreamserve.protocol.message import read_map
 from dreamserve.protocol.values import plain
-from dreamserve.recording.cameras import read_clips
-from dreamserve.recording.entries import Content, Entry, Unreadable
+from dreamserve.recording.entries import Entry, Unreadable
 from dreamserve.recording.format import Episode
 from dreamserve.recording.library import Library, Shelf
 
@@ -43,7 +42,7 @@ class RecordedSource:
         content = (await asyncio.to_thread(self._media, key, step))[0]
         return content.video if content else None
 
-    def _media(self, key: str, step: int | None) -> tuple[Content | None, Still | None]:
+    def _media(self, key: str, step: int | None) -> tuple[Entry | None, Still | None]:
         episode = self._listing(self._library.shelf)[0].get(key)
         steps = episode.of_kind("step") if episode else []
         index = len(steps) - 1 if step is None else step
@@ -69,33 +68,16 @@ class RecordedSource:
         if not steps:
             return {"key": key, "step": None, "events": events}
         index = step_id if step_id is not None and 0 <= step_id < len(steps) else len(steps) - 1
-        entry = steps[index]
-        (content, picture, damage), header = self._read(entry), entry.header
-        filmed = next((each for each in range(index, -1, -1) if steps[each].has_video), None)
+        entry, shown = steps[index], [_shown(*each) for each in enumerate(steps)]
+        content, shown[index].picture, damage = self._read(entry)
+        shown[index].entry = content or entry
         error = next((each for each in episode.entries if each.is_error and each.step == entry.step + 1), None)
-        shown = {
-            "address": entry.address,
-            "prompt": entry.prompt,
-            "adapter": header.adapter,
-            "model": header.model,
-            "release": header.release,
-            "file": entry.place.file.name,
-            "damage": damage,
-            "next_request": self._describe_request(error) if error else None,
-            "picture": picture.describe() if picture else None,
-            "video": None if filmed is None else _facts(filmed, steps[filmed]),
-        }
-        if content:
-            shown |= describe_chunk(header.robot, entry.step, content.actions, content.pose, content.sampling)
-        bars = around(index, len(steps))
-        return {
-            "key": key,
-            "first": 0,
-            "last": len(steps) - 1,
-            "bars": [_facts(each, steps[each]) for each in bars],
-            "step": _facts(index, entry) | shown,
-            "events": [event for event in events if event["step"] in bars],
-        }
+        origin = {"model": entry.header.model, "release": entry.header.release, "file": entry.place.file.name}
+        detail = describe_step(
+            key, shown, index, **origin, damage=damage, next_request=error and self._describe_request(error)
+        )
+        bars = {bar["id"] for bar in detail["bars"]}
+        return detail | {"events": [event for event in events if event["step"] in bars]}
 
 
 def _listing(shelf: Shelf) -> tuple[dict[str, Episode], dict[str, Any]]:
@@ -128,26 +110,8 @@ def _row(key: str, episode: Episode) -> dict[str, Any]:
     }
 
 
-def _total_ms(entry: Entry) -> float:
-    return entry.infer_ms + (entry.queue_ms or 0)
-
-
-def _lateness(entry: Entry) -> str | None:
-    return lateness(entry.header.robot, f"step {entry.step} took", _total_ms(entry))
-
-
-def _facts(index: int, entry: Entry) -> dict[str, Any]:
-    return {
-        "id": index,
-        "step": entry.step,
-        "at": entry.time,
-        "history": entry.history,
-        "late": bool(_lateness(entry)),
-        "infer_ms": entry.infer_ms,
-        "queue_ms": entry.queue_ms,
-        "total_ms": _total_ms(entry),
-        "context_frames": entry.context_frames,
-    }
+def _shown(index: int, entry: Entry) -> ShownStep:
+    return ShownStep(index, entry, entry.infer_ms + (entry.queue_ms or 0))
 
 
 def _events(key: str, episode: Episode) -> Iterator[dict[str, Any]]:
@@ -155,7 +119,7 @@ def _events(key: str, episode: Episode) -> Iterator[dict[str, Any]]:
     for entry in episode.entries:
         index += entry.kind == "step"
         unexplained = entry.history == "lost" and "this episode began where another should have gone on"
-        found = {entry.kind: entry.error, "lost": entry.loss or unexplained, "late": _lateness(entry)}
+        found = {entry.kind: entry.error, "lost": entry.loss or unexplained, "late": _shown(index, entry).lateness}
         for kind, message in found.items():
             if message:
                 who = {"session_id": episode.header.session_id, "address": entry.address, "key": key}
@@ -175,12 +139,12 @@ def _describe_request(entry: Entry) -> dict[str, str]:
     return described
 
 
-def _read(entry: Entry) -> tuple[Content | None, Still | None, str | None]:
+def _read(entry: Entry) -> tuple[Entry | None, Still | None, str | None]:
     """As much as can be read, and why the rest cannot."""
     content = None
     try:
         content = entry.content()
-        return content, _montage(read_clips(entry, content)), None
+        return content, _montage(content.clips()), None
     except Unreadable as error:
         return content, None, str(error)
 

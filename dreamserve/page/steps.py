@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from dreamserve.policy import View
+from dreamserve.recording.entries import Entry
 from dreamserve.robot import Robot
 
 PROMPT_CHARACTERS = 300  # in the list of sessions
@@ -57,12 +58,6 @@ def _encode(pixels: np.ndarray, kind: str, **options: Any) -> bytes:
     return output.getvalue()
 
 
-def around(index: int, count: int) -> range:
-    """The steps that get a bar on the timeline."""
-    start = max(min(index - _BARS // 2, count - _BARS), 0)
-    return range(start, min(start + _BARS, count))
-
-
 def lateness(robot: Robot, what: str, total_ms: float) -> str | None:
     """In words, if the robot has waited for longer than a chunk takes to play."""
     if not robot.fps or total_ms <= 1000 * robot.chunk_seconds:
@@ -70,16 +65,44 @@ def lateness(robot: Robot, what: str, total_ms: float) -> str | None:
     return f"{what} {total_ms / 1000:.2f} s, and a chunk lasts {robot.chunk_seconds:.2f} s"
 
 
-def describe_chunk(
-    robot: Robot, step: int, actions: np.ndarray, pose: list[float | None], sampling: Mapping[str, Any]
-) -> dict[str, Any]:
-    unused = robot.horizon // robot.commits.frames if robot.commits and step == 1 else 0  # see CommitShape
-    return {
+@dataclass(eq=False)
+class ShownStep:
+    id: int  # consecutive within a row of the page's list
+    entry: Entry
+    total_ms: float
+    picture: Still | None = None
+
+    @property
+    def lateness(self) -> str | None:
+        return lateness(self.entry.header.robot, f"step {self.entry.step} took", self.total_ms)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """As its bar shows them."""
+        own = {"id": self.id, "at": self.entry.time, "late": bool(self.lateness), "total_ms": self.total_ms}
+        return own | {
+            name: getattr(self.entry, name) for name in ("step", "history", "infer_ms", "queue_ms", "context_frames")
+        }
+
+
+def describe_step(key: str, steps: Sequence[ShownStep], index: int, **more: Any) -> dict[str, Any]:
+    """One of a row's steps, and the bars of those around it."""
+    step, entry, start = steps[index], steps[index].entry, max(min(index - _BARS // 2, len(steps) - _BARS), 0)
+    robot = entry.header.robot
+    unused = robot.unused_rows(entry.step - 1)
+    shown = {
+        "address": entry.address,
+        "prompt": entry.prompt,
+        "adapter": entry.header.adapter,
+        "picture": step.picture.describe() if step.picture else None,
+        "video": next((earlier.facts for earlier in steps[index::-1] if earlier.entry.video is not None), None),
         "columns": robot.action_columns,
-        "pose": pose,
-        "actions": actions[unused:].tolist(),
+        "pose": entry.pose,
+        "actions": entry.actions[unused:].tolist() if entry.actions.size else None,
         "unused_rows": unused,
         "chunk_seconds": robot.chunk_seconds or None,
         # As text, since JavaScript would round a large seed.
-        "sampling": {name: json.dumps(value, default=str).strip('"') for name, value in sampling.items()},
+        "sampling": {name: json.dumps(value, default=str).strip('"') for name, value in entry.sampling.items()},
     }
+    bars = [each.facts for each in steps[start : start + _BARS]]
+    return {"key": key, "first": steps[0].id, "last": steps[-1].id, "bars": bars, "step": step.facts | shown | more}

@@ -4,16 +4,13 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from dreamserve.page.steps import Still, lateness
-from dreamserve.policy import Adapter
-from dreamserve.protocol.step import StepName, StepRequest, StepResult
-from dreamserve.recording.entries import pose_of
+from dreamserve.page.steps import ShownStep, Still, lateness
+from dreamserve.protocol.step import Chunk, StepName
+from dreamserve.recording.entries import Entry
 from dreamserve.robot import Robot
 from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
@@ -25,27 +22,20 @@ EXACT_BYTES = 16 << 20  # the newest pictures stay as they are, and older ones b
 _OVERHEAD_BYTES = 4096  # for a step's small objects
 
 
-@dataclass(eq=False)
-class KeptStep:
+@dataclass(eq=False, kw_only=True)
+class KeptStep(ShownStep):
     track: "Track"
-    id: int
-    name: StepName
-    facts: dict[str, Any]  # as its bar shows them
-    address: str | None
-    prompt: str
-    adapter: Adapter
     priority: str
-    sampling: Mapping[str, Any]
     stages: Mapping[str, float]
-    pose: list[float | None]
-    actions: np.ndarray
-    picture: Still | None
-    video: bytes | None
+
+    @property
+    def name(self) -> StepName:
+        return self.entry.header.episode, self.entry.step
 
     @property
     def nbytes(self) -> int:
-        media = (self.picture.nbytes if self.picture else 0) + len(self.video or b"")
-        return media + self.actions.nbytes + 4 * len(self.prompt) + _OVERHEAD_BYTES
+        media = (self.picture.nbytes if self.picture else 0) + len(self.entry.video or b"")
+        return media + self.entry.actions.nbytes + 4 * len(self.entry.prompt) + _OVERHEAD_BYTES
 
 
 @dataclass(eq=False)
@@ -87,29 +77,16 @@ class Timeline:
         self._exact_bytes = 0
         self._compressing: asyncio.Task[None] | None = None
 
-    def keep(
-        self, owner: SessionOwner, request: StepRequest, result: StepResult, robot: Robot, total_ms: float
-    ) -> KeptStep:
-        track, number = self._track(owner, request, result.session_id), result.journal.step
-        late = lateness(robot, f"step {number} took", total_ms)
-        step_id = track.steps[-1].id + 1 if track.steps else track.origin
-        facts = {"id": step_id, "step": number, "at": time.time(), "history": result.history, "late": bool(late)}
-        timings = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms, "total_ms": total_ms}
+    def keep(self, owner: SessionOwner, chunk: Chunk, total_ms: float) -> KeptStep:
+        track, picture = self._track(owner, chunk.step.env_id, chunk.session_id), chunk.step.picture
         step = KeptStep(
+            id=track.steps[-1].id + 1 if track.steps else track.origin,
+            entry=replace(Entry.of(chunk, owner.address), request=b"", actions=chunk.actions.copy()),
+            total_ms=total_ms,
+            picture=Still.of(picture.pixels, picture.views) if picture else None,
             track=track,
-            id=step_id,
-            name=result.journal.name,
-            facts=facts | timings | {"context_frames": result.context_frames},
-            address=owner.address,
-            prompt=request.prompt,
-            adapter=request.model_request.adapter,
-            priority=request.priority,
-            sampling=request.model_request.sampling,
-            stages=result.stages,
-            pose=pose_of(robot, request.state),
-            actions=result.actions.copy(),
-            picture=Still.of(request.picture.pixels, request.picture.views) if request.picture else None,
-            video=result.video,
+            priority=chunk.step.priority,
+            stages=chunk.stages,
         )
         track.steps.append(step)
         self.steps[step], self.named[step.name] = None, step
@@ -120,9 +97,9 @@ class Timeline:
         self._trim()
         if self._exact_bytes > EXACT_BYTES and (self._compressing is None or self._compressing.done()):
             self._compressing = asyncio.create_task(self._compress())
-        if late:
-            cause = "; it also predicted video" if request.model_request.return_video else ""
-            self._events.add("late", late + cause, result.session_id, owner.address, step.name)
+        if late := step.lateness:
+            cause = "; it also predicted video" if chunk.step.request.return_video else ""
+            self._events.add("late", late + cause, chunk.session_id, owner.address, step.name)
         return step
 
     def note_abandoned(self, owner: SessionOwner, session_id: str, robot: Robot, waited_ms: float) -> None:
@@ -132,7 +109,7 @@ class Timeline:
             self._events.add("late", late, session_id, owner.address, track.steps[-1].name if track else None)
 
     def amend(self, step: KeptStep, **media: Any) -> None:
-        """Give a step another `picture` or `video`, if it is still kept."""
+        """Give a step another `picture`, or an `entry` with a video, if it is still kept."""
         if step in self.steps:
             before = step.nbytes
             vars(step).update(media)
@@ -149,15 +126,15 @@ class Timeline:
             for step in list(self.tracks[next(iter(self._ended))].steps):
                 self._drop(step)
 
-    def _track(self, owner: SessionOwner, request: StepRequest, session_id: str) -> Track:
-        key, robot = key_of(session_id), (owner.own_id, request.env_id)
+    def _track(self, owner: SessionOwner, env_id: str | None, session_id: str) -> Track:
+        key, robot = key_of(session_id), (owner.own_id, env_id)
         if key not in self.tracks:
             # Many clients never reset, and end an episode by taking a new id. One that only takes turns comes back.
             for last in self.tracks.values():
                 if last.robot == robot and not last.successor:
                     last.successor = key, session_id
                     if last.may_go_on:
-                        left = f"is left at step {last.steps[-1].facts['step']}: its robot has begun {session_id!r}"
+                        left = f"is left at step {last.steps[-1].entry.step}: its robot has begun {session_id!r}"
                         self._events.add("ended", left, last.session_id, owner.address)
             self.tracks[key] = Track(key, session_id)
         track = self.tracks[key]

@@ -40,7 +40,7 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """Of a window's calls. For a robot that commits, whose window slides, it is of one call with a full cache."""
+    """Of a window's calls. Of a long window, it is of one call with a full cache."""
 
     calls: list[Counter[Product]]
     depends_on_values: bool  # the model looked at a result, so with real weights it may do other work
@@ -165,7 +165,7 @@ def count_work(policy: Policy, placement: Placement, shallow: Policy | None = No
     except Exception as error:
         log.warning("the work of a call could not be counted: %s", one_line(error))
         return None
-    return Work(calls[-1:] if policy.robots[None].commits else calls, counter.read_a_value)
+    return Work(calls[-1:] if policy.long_window else calls, counter.read_a_value)
 
 
 def count_model(config: Config, model: OpenedModel, placement: Placement, layers: int | None = None) -> Work | None:
@@ -175,5 +175,5 @@ def count_model(config: Config, model: OpenedModel, placement: Placement, layers
     def dry(layers: int | None) -> Policy:
         return open_model(config, model.downloads.commits, layers=layers, dry=True).policy
 
-    is_long = model.policy.robots[None].commits and "layers" in model.policy.supports
+    is_long = model.policy.long_window and "layers" in model.policy.supports
     return count_work(dry(layers), placement, dry(1) if is_long else None)

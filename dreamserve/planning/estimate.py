@@ -66,8 +66,7 @@ def estimate(work: Work | None, plan: Plan, attention: str, robot: Robot) -> Est
     if sum(product.flops for product in unrated) / len(work.calls) / 1e12 > _NEGLIGIBLE * work.tflop_per_call:
         raise NoEstimate("part of the model runs in a precision for which no rate is known")
 
-    frames = robot.commits.pictures(1) if robot.commits else robot.frames
-    estimated = estimate_calls(work.calls, gpu, attention, frames * len(robot.cameras))
+    estimated = estimate_calls(work.calls, gpu, attention, robot.frames * len(robot.cameras))
     if plan.placement.ranks > 1:
         raise NoEstimate(
             f"only one GPU's work is counted. One would take {_range(estimated)}, and two at least half of that"
@@ -123,8 +122,8 @@ def estimate_figures(estimated: Estimate | NoEstimate) -> dict[str, object]:
     return {"estimate": asdict(estimated.peak) | {"sustained": asdict(estimated.sustained)}, "why_no_estimate": None}
 
 
-def describe_estimate(estimated: Estimate, robot: Robot) -> list[str]:
-    which, slow = "with a full cache" if robot.commits else "as the mean over a window", estimated.sustained
+def describe_estimate(estimated: Estimate, long_window: bool) -> list[str]:
+    which, slow = "with a full cache" if long_window else "as the mean over a window", estimated.sustained
     parts = ", ".join(f"{part} {seconds / slow.seconds_per_chunk:.0%}" for part, seconds in slow.parts.items())
     return [
         f"estimate: {_range(estimated)} a chunk, {which}",

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from dreamserve.config import Config
-from dreamserve.errors import StartupError
+from dreamserve.errors import StartupError, format_bytes
 from dreamserve.planning.machine import Machine, missing_units
 from dreamserve.policy import Footprint, Placement, Policy
-from dreamserve.units import format_bytes
 
 _CUDA_WORKSPACE_BYTES = 1 << 30  # kernels, and the workspaces of cuBLAS and cuDNN
 _CPU_POOL_BYTES = 256 << 20
@@ -142,13 +141,12 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
     placement = Placement(
         device=machine.devices[0],
         dtype=torch.float32 if config.dtype == "float32" or (config.dtype == "auto" and on_cpu) else torch.bfloat16,
-        fp8=config.dtype == "fp8",
-        nvfp4=config.dtype == "nvfp4",
+        quantization=config.dtype if config.dtype in ("fp8", "nvfp4") else None,
         compile=not on_cpu if config.compile is None else config.compile,
         ranks=len(machine.devices),
         shared_memory=machine.kind == "shared",
     )
-    if (placement.fp8 or placement.nvfp4) and placement.precision not in policy.supports:
+    if placement.quantization and placement.quantization not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run in {placement.precision}")
     if placement.ranks > 1 and "ranks" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run on two devices")

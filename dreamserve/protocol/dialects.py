@@ -1,37 +1,52 @@
-"""The ways in which robots talk. Each is a module beside this one, and a family's `Robot` names its own."""
+"""Which wire a message is of. A robot's `dialect` names that of its stock clients, and a numbered step is OpenPI's."""
 
-from typing import Any, Protocol
+from types import ModuleType
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Policy
 from dreamserve.protocol import lingbot, openpi
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.reply import ReplyForm
-from dreamserve.protocol.step import ResetRequest, StepRequest
-from dreamserve.protocol.step_request import Defaults
+from dreamserve.protocol.message import Defaults, ReplyForm, read_map
+from dreamserve.protocol.observation import Message
+from dreamserve.protocol.step import Reset, Step
 from dreamserve.robot import Robot
 
-
-class Dialect(Protocol):
-    def problem_with(self, defaults: Defaults) -> str | None:
-        """A setting that this dialect cannot honour."""
-
-    def handshake(self, robot: Robot) -> dict[str, Any]: ...
-
-    def read_request(
-        self, frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
-    ) -> tuple[StepRequest | ResetRequest, ReplyForm]:
-        """Any bytes give a request or a Refusal."""
-
-    def read_reset(self, frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
-        """Quickly, for a message that only ends sessions."""
+# Modules with the same public names.
+ADAPTERS: dict[str, ModuleType] = {"openpi": openpi, "lingbot": lingbot}
 
 
-_DIALECTS: dict[tuple[str, bool], Dialect] = {("openpi", False): openpi, ("lingbot", True): lingbot}
+def adapter_for(message: Message, robot: Robot) -> ModuleType:
+    return openpi if "step_index" in message or message.get("endpoint") == b"reset" else ADAPTERS[robot.dialect]
 
 
-def dialect_of(policy: Policy) -> Dialect:
+def read_request(
+    frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
+) -> tuple[Step | Reset, ReplyForm]:
+    """Any bytes give a request or a Refusal."""
+    adapter = adapter_for(message := read_map(frame), policy.robots[None])
+    return adapter.read_reset(message) or adapter.read_step(
+        frame, message, policy, defaults or Defaults(), effort or Effort()
+    )
+
+
+def read_reset(frame: bytes, policy: Policy) -> tuple[Reset, ReplyForm] | None:
+    """Quickly, for a message that only ends sessions."""
+    if b"reset" not in frame:
+        return None
+    return adapter_for(message := read_map(frame), policy.robots[None]).read_reset(message)
+
+
+def problem_with(policy: Policy, defaults: Defaults) -> str | None:
+    """A setting that this model cannot honour."""
     spoken = {(robot.dialect, robot.commits is not None) for robot in policy.robots.values()}
-    if len(spoken) > 1 or not spoken <= _DIALECTS.keys():
+    if spoken == {("openpi", False)}:
+        return None
+    if spoken != {("lingbot", True)}:
         raise StartupError("a family's robots must share a dialect: 'openpi', or 'lingbot' and their `commits`")
-    return _DIALECTS[spoken.pop()]
+    if defaults.history is False:
+        return "history cannot be off for this model: each of its steps commits the last"
+    if defaults.reply == "array":
+        return "reply cannot be array for this model: its clients read only maps"
+    return (
+        None if defaults.state_check == "refuse" else "state_check does not apply to this model, which takes no state"
+    )

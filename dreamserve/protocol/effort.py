@@ -17,6 +17,7 @@ class Effort:
 
     allowance: float = math.inf
     is_wanted: Callable[[], bool] = lambda: True
+    decoded_bytes: int = 0  # of the frames that have been kept so far
     cpu_seconds: float = 0.0  # that it took in the end
 
     def spend(self, amount: int = 0) -> None:

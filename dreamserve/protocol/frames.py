@@ -63,6 +63,9 @@ def read_frames(
             )
             frame = _fit(frame, *size)
         frames.append(frame)
+        effort.decoded_bytes += frame.nbytes
+        if effort.decoded_bytes > limits.MESSAGE_BYTES:
+            raise Refusal("the pictures take more than 64 MiB once decoded; send smaller ones", "limit")
     return np.stack(frames), count
 
 

@@ -1,9 +1,13 @@
-"""The dialect of LingBot-VA's clients: a reset with the prompt, then a prediction and a commit for each chunk.
+"""The wire of LingBot-VA's own clients: a reset with the prompt, then a prediction and a commit for each chunk.
 
-Every reply is a binary map. Whether a message is in turn is for sessions/order.py to say.
+Only this file knows that order. The reset opens an episode, the first prediction is step 0, a commit is the next step,
+and a later prediction reads the chunk that its commit has computed. Every reply is a binary map.
 """
 
+import asyncio
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,133 +18,152 @@ from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of, pack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.frames import Conversions, read_frames
-from dreamserve.protocol.observation import Message, missing
-from dreamserve.protocol.reply import ReplyForm, session_map
-from dreamserve.protocol.step import EpisodePart, ResetRequest, StepRequest, StepResult
-from dreamserve.protocol.step_request import (
+from dreamserve.protocol.message import (
     Defaults,
-    digest_of,
-    preparing,
+    ReplyForm,
+    prepared,
     read_envelope,
     read_ids,
-    read_map,
     read_switch,
-    with_inputs,
-    with_observation,
+    session_map,
+    with_keys,
 )
+from dreamserve.protocol.observation import Message, check_executed, check_length, missing, read_executed
+from dreamserve.protocol.step import Chunk, Reset, Step
 from dreamserve.protocol.values import read_numbers, read_text
-from dreamserve.robot import Camera, Observation, Robot
+from dreamserve.robot import Camera, Observation, Robot, sample_observation
 
-# How far outside its range an executed action may lie. The range leaves out 2% of training, and no chunk is clamped.
-_WIDTHS_OUTSIDE = 10
+ENDING = {"reset": True}
+FIRST_RECORDED = 0  # a recording begins with the reset
+_Clips = tuple[np.ndarray, ...]  # for each camera, (pictures, H, W, 3)
 
 
 @dataclass(frozen=True)
 class _Form:
-    frames: int = 0  # in the chunk that the reply carries, if it carries one
+    has_action: bool = False
 
-    def as_map(self, result: StepResult | None) -> dict[str, Any]:
-        timing = {name: getattr(result, name) if result and result.ran else 0.0 for name in ("infer_ms", "queue_ms")}
-        if result is None or not self.frames:
+    def as_map(self, chunk: Chunk | None) -> dict[str, Any]:
+        timing = {name: getattr(chunk, name) if chunk and chunk.ran else 0.0 for name in ("infer_ms", "queue_ms")}
+        if chunk is None or not self.has_action:
             return {"server_timing": timing}
-        action = result.actions.T.reshape(result.actions.shape[1], self.frames, -1).copy()
-        return {"action": action, "server_timing": timing, "session": session_map(result)}
+        action = chunk.actions.T.reshape(_action_shape(chunk.step.robot)).copy()  # with a first chunk's unused rows
+        return {"action": action, "server_timing": timing, "session": session_map(chunk)}
 
-    def pack(self, result: StepResult | None, previous_ms: float | None) -> bytes:
-        reply = self.as_map(result)
+    def pack(self, chunk: Chunk | None, previous_ms: float | None) -> bytes:
+        reply = self.as_map(chunk)
         if previous_ms is not None:
             reply["server_timing"]["prev_total_ms"] = previous_ms
         return pack(reply)
-
-
-def problem_with(defaults: Defaults) -> str | None:
-    """A setting that this dialect cannot honour."""
-    if defaults.history is False:
-        return "history cannot be off for this model: its robots start each episode with a reset"
-    if defaults.reply == "array":
-        return "reply cannot be array for this model: its clients read only maps"
-    if defaults.state_check != "refuse":
-        return "state_check does not apply to this model, which takes no state"
-    return None
 
 
 def handshake(robot: Robot) -> dict[str, Any]:
     return {}
 
 
-def read_request(
-    frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
-) -> tuple[StepRequest | ResetRequest, ReplyForm]:
-    message, effort = read_map(frame), effort or Effort()
-    if ending := _read_ending(message):
-        return ending, _Form()
-    request = read_envelope(frame, message, policy, defaults or Defaults())
-    robot, sampling = policy.robots[request.model_request.adapter], request.model_request.sampling
-    assert robot.commits
-    conversions: Conversions = {}
-    request = replace(request, cameras=tuple(camera.key for camera in robot.cameras), conversions=conversions)
-
-    if request.starts_over:
-        prompt = read_text("prompt", message["prompt"], limits.PROMPT_BYTES)
-        with preparing(prompt, effort):
-            request = with_inputs(request, policy, policy.begin(prompt, request.model_request.adapter))
-        return replace(request, part=EpisodePart("reset", sampling), prompt=prompt, digest=digest_of(frame)), _Form()
-
-    if read_switch(message, "compute_kv_cache"):
-        executed, counts = _read_executed(message, robot), (robot.commits.pictures(0), robot.commits.pictures(1))
-        frames = read_pictures(message, robot, counts, conversions, effort)
-        request = with_observation(request, policy, Observation(frames, {}, "", executed), effort)
-        return replace(request, part=EpisodePart("commit", sampling, len(frames[0])), digest=digest_of(frame)), _Form()
-
-    # An episode's predictions are all the same bytes, so they get no digest. Only the first one's picture counts.
-    try:
-        observation = Observation(read_pictures(message, robot, (1,), conversions, effort), {}, "")
-        request, part = with_observation(request, policy, observation, effort), EpisodePart("prediction", sampling, 1)
-    except Refusal as refusal:
-        part = EpisodePart("prediction", sampling, unreadable=(str(refusal), refusal.cause))
-    return replace(request, part=part), _Form(robot.commits.frames)
-
-
-def read_reset(frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
+def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
     """None for anything but a reset without a prompt, which ends an episode and begins none."""
-    ending = _read_ending(read_map(frame)) if b"reset" in frame else None
-    return (ending, _Form()) if ending else None
-
-
-def _read_ending(message: Message) -> ResetRequest | None:
     if not read_switch(message, "reset") or message.get("prompt") is not None:
         return None
-    return ResetRequest(*(None if name is None else [name] for name in read_ids(message)))
+    return Reset(*(None if name is None else [name] for name in read_ids(message))), _Form()
 
 
-def _read_executed(message: Message, robot: Robot) -> np.ndarray:
-    assert robot.commits
-    shape = (len(robot.action_columns), robot.commits.frames, robot.horizon // robot.commits.frames)
-    expected = f"the actions that were run, in the shape of the reply's 'action', {shape}"
-    if message.get("state") is None:
-        raise missing(message, "state", expected)
-    numbers = read_numbers("state", message["state"])
-    if numbers.shape != shape:
-        raise Refusal(f"'state' has shape {numbers.shape}; expected {expected}", "shape")
-    with np.errstate(all="ignore"):
-        if not np.isfinite(numbers.astype(np.float32)).all():
-            raise Refusal("'state' holds NaN or infinity; expected finite numbers", "value")
-    rows, (low, high) = numbers.reshape(shape[0], -1).T.astype(np.float64), robot.action_ranges
-    slack = _WIDTHS_OUTSIDE * (high - low + 1e-6)
-    for row, column in np.argwhere((rows < low - slack) | (rows > high + slack))[:1]:
-        raise Refusal(
-            f"'state' holds {rows[row, column]:g} for {robot.action_columns[column]}; expected an action near "
-            f"the range {low[column]:g} to {high[column]:g} seen in training. Send back the actions that were run, "
-            "in the units of the reply",
-            "range",
+def read_step(
+    frame: bytes, message: Message, policy: Policy, defaults: Defaults, effort: Effort
+) -> tuple[Step, ReplyForm]:
+    step, conversions = read_envelope(frame, message, policy, defaults), Conversions()
+    robot, named = step.robot, step.request.sampling
+    step = replace(step, cameras=tuple(camera.key for camera in robot.cameras), conversions=conversions)
+
+    if read_switch(message, "reset"):  # it is prepared so that a prompt which the family refuses is refused now
+        prompt = read_text("prompt", message["prompt"], limits.PROMPT_BYTES)
+        step = prepared(step, policy, replace(sample_observation(robot), prompt=prompt), effort)
+        return _expecting("prediction", replace(step, index=0, runs=False)), _Form()
+
+    if read_switch(message, "compute_kv_cache"):
+        shape = _action_shape(robot)
+        action = read_executed(
+            message, "state", shape, f"the actions that were run, in the shape of the reply's 'action', {shape}"
         )
-    return rows
+        check_executed("state", executed := action.reshape(len(action), -1).T, robot)
+        clips = _read_pictures(message, robot, _commit_counts(robot), conversions, effort)
+        step = prepared(step, policy, Observation(clips, {}, "", executed), effort)
+        return replace(step, follow=partial(_commit, named, len(clips[0]))), _Form()
+
+    # An episode's predictions are all the same bytes, so they get no digest. Only the first one's picture counts.
+    first: _Clips | Refusal
+    try:
+        first = _read_pictures(message, robot, (1,), conversions, effort)
+    except Refusal as refusal:
+        first = Refusal(str(refusal), refusal.cause)  # without the traceback, which holds the message
+    return replace(step, digest="", follow=partial(_predict, policy, first)), _Form(has_action=True)
 
 
-def read_pictures(
+async def _commit(named: Message, pictures: int, step: Step, last: Chunk | None, received: bool) -> Step:
+    index, progress = _progress("commit", last)
+    if progress["expects"] != "commit":
+        raise Refusal("a commit came with no prediction before it; ask for the chunk, and run it, first", "order")
+    if pictures != (expected := len(step.robot.frame_steps(index))):
+        why = ", whose first frame is the first prediction's picture" if index == 1 else ""
+        raise Refusal(f"'obs' has {pictures} pictures; expected {expected} for chunk {index - 1}{why}", "shape")
+    check_length(step.robot, index)
+    return _expecting("prediction", _in_episode(step, progress, named))
+
+
+async def _predict(policy: Policy, first: _Clips | Refusal, step: Step, last: Chunk | None, received: bool) -> Step:
+    (index, progress), named = _progress("prediction", last), step.request.sampling
+    step = _in_episode(step, progress, named)
+    if last is None or index == 0:
+        if isinstance(first, Refusal):
+            raise first
+        observation = Observation(first, {}, step.prompt)
+        return _expecting("commit", await asyncio.to_thread(prepared, step, policy, observation, Effort()))
+    if progress["expects"] == "commit" and received:  # its robot may have run the chunk, and must not run it twice
+        second = f"a second prediction came for chunk {index - 1}"
+        raise Refusal(f"{second}; commit that chunk first, with 'compute_kv_cache'", "order")
+    for name, value in named.items():
+        if value != (used := progress["sampling"].get(name)):
+            raise Refusal(
+                f"{name!r} is {value!r}, but this chunk has been computed with {used!r}; send a change with the reset, "
+                "the first prediction, or the commit before the chunk that it is for",
+                "sampling",
+            )
+    # The commit's digest stays, for a client that sent the two at once and sends both again.
+    return _expecting("commit", replace(step, runs=False, digest=last.step.digest))
+
+
+def _progress(kind: str, last: Chunk | None) -> tuple[int, Message]:
+    """The index of the session's next step, and what its last message left."""
+    if last is None or last.step.progress is None:
+        raise Refusal(
+            f"a {kind} came before any reset with a prompt; send {{'reset': True, 'prompt': ...}} first. To ask for "
+            "this model's chunks as for any other's, number them with 'step_index', as dreamserve_client does",
+            "order",
+        )
+    return last.journal.step, last.step.progress
+
+
+def _in_episode(step: Step, progress: Message, named: Message) -> Step:
+    """The prompt is the reset's, and the sampling that a message names holds for the rest of its episode."""
+    sampling = {**step.request.sampling, **progress["sampling"], **named}
+    return replace(step, prompt=progress["prompt"], request=replace(step.request, sampling=sampling))
+
+
+def _expecting(kind: str, step: Step) -> Step:
+    return replace(step, progress={"prompt": step.prompt, "sampling": step.request.sampling, "expects": kind})
+
+
+def _action_shape(robot: Robot) -> tuple[int, int, int]:
+    assert robot.commits
+    return len(robot.action_columns), robot.commits.frames, robot.horizon // robot.commits.frames
+
+
+def _commit_counts(robot: Robot) -> tuple[int, int]:
+    return len(robot.frame_steps(1)), len(robot.frame_steps(2))
+
+
+def _read_pictures(
     message: Message, robot: Robot, counts: tuple[int, ...], conversions: Conversions, effort: Effort
-) -> tuple[np.ndarray, ...]:
-    """For each camera, (pictures, H, W, 3)."""
+) -> _Clips:
     keys = [camera.key for camera in robot.cameras]
     expected = f"{' or '.join(map(str, counts))}, each a map from {keys} to a picture"
     if message.get("obs") is None:
@@ -151,25 +174,35 @@ def read_pictures(
     if len(views) not in counts:
         which = f" in an episode's first commit, and {counts[1]} later" if len(counts) > 1 else ""
         raise Refusal(f"'obs' has {len(views)} pictures; expected {counts[0]}{which}", "shape")
-
-    clips, decoded_bytes = [], 0
-    for camera in robot.cameras:
-        pictures = []
-        for view in views:
-            pictures.append(_read_picture(view, camera, conversions, effort))
-            decoded_bytes += pictures[-1].nbytes
-            if decoded_bytes > limits.MESSAGE_BYTES:
-                raise Refusal("the pictures take more than 64 MiB once decoded; send smaller ones", "limit")
-            if pictures[-1].shape != pictures[0].shape:
-                raise Refusal(f"{camera.key!r} changes its size within 'obs'; expected one size", "shape")
-        clips.append(np.concatenate(pictures) if pictures else np.zeros((0, camera.height, camera.width, 3), np.uint8))
-    return tuple(clips)
+    return tuple(_read_clip(views, camera, conversions, effort) for camera in robot.cameras)
 
 
-def _read_picture(view: Message, camera: Camera, conversions: Conversions, effort: Effort) -> np.ndarray:
-    if view.get(camera.key) is None:
-        raise missing(view, camera.key, "a picture of shape (height, width, 3) in each map of 'obs'", "That map")
-    picture, count = read_frames(camera.key, view[camera.key], camera, 1, conversions, effort)
-    if count != 1:
-        raise Refusal(f"{camera.key!r} has {count} pictures in one map of 'obs'; expected a map for each", "shape")
-    return picture
+def _read_clip(views: list[Message], camera: Camera, conversions: Conversions, effort: Effort) -> np.ndarray:
+    pictures: list[np.ndarray] = []
+    for view in views:
+        if view.get(camera.key) is None:
+            raise missing(view, camera.key, "a picture of shape (height, width, 3) in each map of 'obs'", "That map")
+        picture, count = read_frames(camera.key, view[camera.key], camera, 1, conversions, effort)
+        if count != 1:
+            raise Refusal(f"{camera.key!r} has {count} pictures in one map of 'obs'; expected a map for each", "shape")
+        if pictures and picture.shape != pictures[0].shape:
+            raise Refusal(f"{camera.key!r} changes its size within 'obs'; expected one size", "shape")
+        pictures.append(picture)
+    return np.concatenate(pictures) if pictures else np.zeros((0, camera.height, camera.width, 3), np.uint8)
+
+
+def recorded_clips(message: Message, robot: Robot, names: Iterable[str]) -> dict[str, np.ndarray]:
+    return dict(zip(names, _read_pictures(message, robot, (1, *_commit_counts(robot)), {}, Effort()), strict=False))
+
+
+def to_replay(requests: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """For the reset, the first prediction and each commit, the messages to send. Later predictions are not recorded."""
+    for number, request in enumerate(requests):
+        if number == 1:  # without its sampling, which a commit may have changed since
+            prediction = with_keys(request, {"sampling_params": None, "seed": None})
+        yield [request, prediction] if number > 1 else [request]
+
+
+def actions_of(reply: Any) -> np.ndarray:
+    action = read_numbers("action", reply.get("action") if type(reply) is dict else reply)
+    return action.reshape(len(action), -1).T if action.ndim == 3 else action

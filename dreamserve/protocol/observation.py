@@ -1,6 +1,7 @@
 """A request's keys, checked against a robot's contract."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,15 +15,21 @@ from dreamserve.protocol.values import read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot, StateField
 
 Message = Mapping[str, Any]
+# How far outside its range an executed action may lie. The range leaves out 2% of training, and no chunk is clamped.
+_WIDTHS_OUTSIDE = 10
 
 
 def read_observation(
-    message: Message, robot: Robot, conversions: Conversions, effort: Effort
+    message: Message, robot: Robot, index: int | None, conversions: Conversions, effort: Effort
 ) -> tuple[Observation, tuple[str, ...], bool]:
     """The observation, the names of the cameras that it came from, and whether each sent a stack of frames."""
+    if robot.commits and not robot.frame_steps(index or 0):  # the first chunk had no rows, so there is nothing to read
+        no_frames = tuple(np.zeros((0, camera.height, camera.width, 3), np.uint8) for camera in robot.cameras)
+        nothing = Observation(no_frames, {}, read_prompt(message, robot), np.zeros((0, len(robot.action_columns))))
+        return nothing, tuple(camera.key for camera in robot.cameras), False
     keys = _camera_keys(message, robot)
-    state = {field.key: _read_state(message, field) for field in robot.state}
-    prompt = _read_prompt(message, robot)
+    state = {field.key: read_state(message, field) for field in robot.state}
+    prompt = read_prompt(message, robot)
 
     clips, counts = {}, {}
     for camera, key in keys.items():
@@ -30,14 +37,65 @@ def read_observation(
     if len(set(counts.values())) > 1:
         came = ", ".join(f"{key!r} has {count}" for key, count in counts.items())
         raise Refusal(f"the cameras have different frame counts: {came}; expected the same for all", "shape")
-    length = len(next(iter(clips.values())))
+    count = max(counts.values())
     for camera in robot.cameras:
         if camera not in clips:
             conversions[f"black {camera.key}"] = f"no camera came for the view {camera.key!r}, which is left black"
-            clips[camera] = np.zeros((length, camera.height, camera.width, 3), np.uint8)
+            clips[camera] = np.zeros((min(count, robot.frames), camera.height, camera.width, 3), np.uint8)
 
+    observation = Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt)
     names = tuple(camera.key if key in camera.aliases else key for camera, key in keys.items())
-    return Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt), names, max(counts.values()) > 1
+    return (
+        _as_commit(message, robot, index or 0, observation, count) if robot.commits else observation,
+        names,
+        count > 1,
+    )
+
+
+def _as_commit(message: Message, robot: Robot, index: int, observation: Observation, count: int) -> Observation:
+    """It must have exactly the frames that were taken during the last chunk, and the rows that ran."""
+    check_length(robot, index)
+    steps, rows = robot.frame_steps(index), robot.horizon - robot.unused_rows(index - 1) if index else 0
+    if count != len(steps):
+        expected = f"{len(steps)} at step_index {index}, from the episode's control steps {steps}"
+        raise Refusal(f"each camera has {count} frames; expected {expected}", "shape")
+    if not index and message.get("executed") is None:
+        return observation
+    shape = (rows, len(robot.action_columns))
+    executed = read_executed(message, "executed", shape, f"the rows that ran before step_index {index}, {shape}")
+    check_executed("executed", executed, robot)
+    return replace(observation, executed=executed)
+
+
+def check_length(robot: Robot, index: int) -> None:
+    if robot.commits and index >= robot.commits.max_chunks:
+        raise Refusal(
+            f"the episode has reached its limit of {robot.commits.max_chunks:,} chunks; start another", "limit"
+        )
+
+
+def read_executed(message: Message, key: str, shape: tuple[int, ...], expected: str) -> np.ndarray:
+    if message.get(key) is None:
+        raise missing(message, key, expected)
+    numbers = read_numbers(key, message[key])
+    if numbers.shape != shape:
+        raise Refusal(f"{key!r} has shape {numbers.shape}; expected {expected}", "shape")
+    with np.errstate(all="ignore"):
+        if not np.isfinite(numbers.astype(np.float32)).all():
+            raise Refusal(f"{key!r} holds NaN or infinity; expected finite numbers", "value")
+    return numbers.astype(np.float64)
+
+
+def check_executed(key: str, rows: np.ndarray, robot: Robot) -> None:
+    low, high = robot.action_ranges
+    slack = _WIDTHS_OUTSIDE * (high - low + 1e-6)
+    for row, column in np.argwhere((rows < low - slack) | (rows > high + slack))[:1]:
+        raise Refusal(
+            f"{key!r} holds {rows[row, column]:g} for {robot.action_columns[column]}; expected an action near "
+            f"the range {low[column]:g} to {high[column]:g} seen in training. Send back the actions that were run, "
+            "in the units of the reply",
+            "range",
+        )
 
 
 def _first_present(message: Message, *keys: str) -> str | None:
@@ -69,7 +127,7 @@ def _camera_keys(message: Message, robot: Robot) -> dict[Camera, str]:
     return keys
 
 
-def _read_state(message: Message, field: StateField) -> np.ndarray:
+def read_state(message: Message, field: StateField) -> np.ndarray:
     key = _first_present(message, field.key, *field.aliases)
     expected = f"{field.width} number{'s' * (field.width > 1)}"
     if key is None:
@@ -115,7 +173,7 @@ def _refuse_stray_pictures(message: Message, robot: Robot, absent: Camera) -> No
             )
 
 
-def _read_prompt(message: Message, robot: Robot) -> str:
+def read_prompt(message: Message, robot: Robot) -> str:
     for pattern in ("prompt", *robot.prompt_aliases):
         keys = [key for key, value in message.items() if value is not None and fnmatchcase(key, pattern)]
         prompts = {read_text(key, message[key], limits.PROMPT_BYTES) for key in keys}

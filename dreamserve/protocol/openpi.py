@@ -1,6 +1,7 @@
-"""The OpenPI dialect: its handshake, its two requests and its replies. Any bytes give a request or a Refusal."""
+"""OpenPI's wire: its handshake, its two requests and its replies. Any bytes give a step, a reset or a Refusal."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,21 +12,26 @@ from dreamserve.policy import Policy
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import Encoding, encoding_of, pack
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions
-from dreamserve.protocol.observation import Message, out_of_range, read_observation
-from dreamserve.protocol.reply import ReplyForm, session_map
-from dreamserve.protocol.step import ResetRequest, StepRequest, StepResult
-from dreamserve.protocol.step_request import (
+from dreamserve.protocol.frames import Conversions, read_frames
+from dreamserve.protocol.message import (
     Defaults,
-    digest_of,
+    ReplyForm,
     optional_text,
+    prepared,
     read_envelope,
     read_id,
-    read_map,
-    with_observation,
+    read_index,
+    read_switch,
+    session_map,
+    with_keys,
 )
-from dreamserve.protocol.values import plain
+from dreamserve.protocol.observation import Message, out_of_range, read_observation
+from dreamserve.protocol.step import Chunk, Reset, Step
+from dreamserve.protocol.values import plain, read_numbers
 from dreamserve.robot import Camera, Robot, StateField
+
+ENDING = {"endpoint": "reset"}
+FIRST_RECORDED = 1  # the number of a recording's first entry
 
 
 @dataclass(frozen=True)
@@ -33,22 +39,18 @@ class _Form:
     encoding: Encoding = "openpi"
     as_array: bool = False
 
-    def as_map(self, result: StepResult | None) -> dict[str, Any]:
+    def as_map(self, chunk: Chunk | None) -> dict[str, Any]:
         """Only the actions are an array, since openpi's ActionChunkBroker would index any other by control step."""
-        if result is None:
+        if chunk is None:
             return {}
-        timing = {"infer_ms": result.infer_ms, "queue_ms": result.queue_ms}
-        reply = {"actions": result.actions.copy(), "server_timing": timing, "session": session_map(result)}
-        return reply | {"video": result.video} if result.video else reply
+        timing = {"infer_ms": chunk.infer_ms, "queue_ms": chunk.queue_ms}
+        reply = {"actions": chunk.rows.copy(), "server_timing": timing, "session": session_map(chunk)}
+        return reply | {"video": chunk.video} if chunk.video else reply
 
-    def pack(self, result: StepResult | None, previous_ms: float | None) -> bytes | str:
-        if result is None:
+    def pack(self, chunk: Chunk | None, previous_ms: float | None) -> bytes | str:
+        if chunk is None:
             return "reset successful"
-        return pack(result.actions if self.as_array and not result.video else self.as_map(result), self.encoding)
-
-
-def problem_with(defaults: Defaults) -> str | None:
-    return None
+        return pack(chunk.rows if self.as_array and not chunk.video else self.as_map(chunk), self.encoding)
 
 
 def handshake(robot: Robot) -> dict[str, Any]:
@@ -64,50 +66,56 @@ def handshake(robot: Robot) -> dict[str, Any]:
     }
 
 
-def read_request(
-    frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
-) -> tuple[StepRequest | ResetRequest, ReplyForm]:
-    message, endpoint = _read_map(frame)
-    if endpoint == "reset":
-        return _read_reset(message), _Form()
-    defaults, effort = defaults or Defaults(), effort or Effort()
-    request = read_envelope(frame, message, policy, defaults)
-    robot, conversions = policy.robots[request.model_request.adapter], Conversions()
-    observation, cameras, stacked = read_observation(message, robot, conversions, effort)
-    doubt = out_of_range(robot, observation.state)
+def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
+    """None for a step."""
+    if (endpoint := optional_text(message, "endpoint")) in (None, "infer"):
+        return None
+    if endpoint != "reset":
+        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
+    named, environments = _read_ids(message, "session_id", "session_ids"), _read_ids(message, "env_id", "env_ids")
+    if len(named or ()) * len(environments or ()) > limits.VALUES:
+        raise Refusal(f"the reset names more than {limits.VALUES:,} pairs of an id and an environment", "limit")
+    return Reset(named, environments), _Form()
+
+
+def read_step(
+    frame: bytes, message: Message, policy: Policy, defaults: Defaults, effort: Effort
+) -> tuple[Step, ReplyForm]:
+    step, index, conversions = read_envelope(frame, message, policy, defaults), read_index(message), Conversions()
+    if read_switch(message, "reset") or defaults.history is False or (step.robot.commits and index is None):
+        index = 0
+    observation, cameras, stacked = read_observation(message, step.robot, index, conversions, effort)
+    doubt = out_of_range(step.robot, observation.state)
     if doubt and defaults.state_check == "refuse":
         raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
     # Stock clients send single frames with no id for every episode and environment, and nothing tells those apart.
-    is_anybodys = defaults.history is None and not (stacked or request.session_id or request.env_id)
-    request = replace(
-        with_observation(request, policy, observation, effort),
-        starts_over=request.starts_over or is_anybodys,
-        stacked=stacked,
-        digest=digest_of(frame),
-        cameras=cameras,
-        conversions=conversions,
-        warnings={"range": doubt} if doubt else {},
-    )
-    encoding = _read_encoding(message, robot)
-    may_be_array = endpoint is not None and encoding == "openpi" and not request.return_video
+    if index is None and defaults.history is None and not (stacked or step.session_id or step.env_id):
+        index = 0
+    step = replace(step, index=index, cameras=cameras, stacked=stacked, conversions=conversions, doubt=doubt)
+    encoding = _read_encoding(message, step.robot)
+    may_be_array = message.get("endpoint") is not None and encoding == "openpi" and not step.return_video
     as_array = defaults.reply == "array" if defaults.reply else defaults.prefers_array and may_be_array
-    return request, _Form(encoding, as_array)
+    return prepared(step, policy, observation, effort), _Form(encoding, as_array)
 
 
-def read_reset(frame: bytes) -> tuple[ResetRequest, ReplyForm] | None:
-    """None for a step."""
-    if b"endpoint" not in frame or b"reset" not in frame:
-        return None
-    message, endpoint = _read_map(frame)
-    return (_read_reset(message), _Form()) if endpoint == "reset" else None
+def recorded_clips(message: Message, robot: Robot, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Every frame of the cameras of these names."""
+    clips, cameras = {}, {camera.key: camera for camera in robot.cameras}
+    for name in names:
+        camera = cameras.get(name, robot.cameras[0])  # a key of another numbering is no camera's own
+        aliases = camera.aliases if name in cameras else ()
+        key = next((key for key in (name, *aliases) if message.get(key) is not None), name)
+        clips[name] = read_frames(key, message.get(key), camera, limits.FRAMES, {}, Effort())[0]
+    return clips
 
 
-def _read_map(frame: bytes) -> tuple[Message, str | None]:
-    message = read_map(frame)
-    endpoint = optional_text(message, "endpoint")
-    if endpoint not in (None, "infer", "reset"):
-        raise Refusal(f"'endpoint' is {endpoint!r}; expected 'infer' or 'reset'", "value")
-    return message, endpoint
+def to_replay(requests: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """For each recorded request, the messages to send. Each is numbered, whatever its server made of its history."""
+    return ([with_keys(request, {"step_index": index})] for index, request in enumerate(requests))
+
+
+def actions_of(reply: Any) -> np.ndarray:
+    return read_numbers("actions", reply.get("actions") if type(reply) is dict and not encoding_of(reply) else reply)
 
 
 def _read_encoding(message: Message, robot: Robot) -> Encoding:
@@ -116,13 +124,6 @@ def _read_encoding(message: Message, robot: Robot) -> Encoding:
     keys = [*robot.renumbering, *(key for item in inputs for key in (item.key, *item.aliases))]
     values = [value[0] if isinstance(value, list) and value else value for value in map(message.get, keys)]
     return "msgpack-numpy" if "msgpack-numpy" in map(encoding_of, values) else "openpi"
-
-
-def _read_reset(message: Message) -> ResetRequest:
-    named, environments = _read_ids(message, "session_id", "session_ids"), _read_ids(message, "env_id", "env_ids")
-    if len(named or ()) * len(environments or ()) > limits.VALUES:
-        raise Refusal(f"the reset names more than {limits.VALUES:,} pairs of an id and an environment", "limit")
-    return ResetRequest(named, environments)
 
 
 def _read_ids(message: Message, *keys: str) -> list[str] | None:

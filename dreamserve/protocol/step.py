@@ -1,15 +1,16 @@
-"""A step's request, its result, and the journal that it advances. All the packages pass these, and no others."""
+"""A step, the chunk that answers it, and the journal that it advances. All the packages pass these, and no others."""
 
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from dreamserve.errors import StepError
 from dreamserve.policy import Arrays, Picture, Request
+from dreamserve.robot import Robot
 
 StepName = tuple[str, int]  # an episode, and a step's number in it
 PRIORITIES = ("normal", "high")
@@ -60,44 +61,37 @@ def storable(arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class EpisodePart:
-    """Which message this is in an episode of a reset, and then a prediction and a commit for each chunk.
-
-    The steps are the first prediction and the commits, each of which also computes the prediction after it. A reset's
-    `model_request.inputs` are the first journal.
-    """
-
-    kind: Literal["reset", "prediction", "commit"]
-    sampling: Mapping[str, Any]  # only what the message names, which holds for the rest of the episode
-    pictures: int = 0  # from each camera
-    unreadable: tuple[str, str] | None = None  # the refusal and its cause, should the prediction be the first
-
-
-@dataclass(frozen=True)
-class StepRequest:
+class Step:
     """A robot's request that has been decoded, validated and prepared for the model."""
 
-    session_id: str | None  # None: the session of the connection that it came on
-    env_id: str | None  # one of several sessions under that id, or of that connection
-    starts_over: bool
-    priority: str
-    model_request: Request
-    return_video: bool  # whether the robot asked for it; an operator can have the model predict one too
-    message: bytes  # as it came, for a recording; empty if it is not to be recorded
+    robot: Robot = Robot("", (), (), (), 0, 0)
+    request: Request = Request({}, {})  # for the model
+    session_id: str | None = None  # None: the session of the connection that it came on
+    env_id: str | None = None  # one of several sessions under that id, or of that connection
+    index: int | None = None  # 0 starts an episode. None means the next, for clients that do not count
+    priority: str = "normal"
+    return_video: bool = False  # whether the robot asked for it; an operator can have the model predict one too
     digest: str = ""  # of the message, to recognise a retry; empty where equal bytes do not show one
     cameras: tuple[str, ...] = ()  # the keys that the frames came under
     stacked: bool = False  # each of them sent several frames
-    conversions: Mapping[str, str] = field(default_factory=dict)  # by kind: what to log, once per session
-    warnings: Mapping[str, str] = field(default_factory=dict)  # likewise
-    part: EpisodePart | None = None  # from a robot that commits
-    # For people to look at:
     prompt: str = ""
+
+    # For people to look at:
+    message: bytes = b""  # as it came; empty if it is not to be recorded
+    conversions: Mapping[str, str] = field(default_factory=dict)  # by kind: what to log, once per session
+    doubt: str | None = None  # likewise, as a warning
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     picture: Picture | None = None
 
+    # For a wire whose messages do not say which step they are, and are not all steps:
+    progress: Mapping[str, Any] | None = None  # what its adapter must remember. It is saved with the session
+    runs: bool = True  # if not, it only leaves `progress`, and is answered with the last chunk
+    # Completes the step from the session's last chunk, and whether the robot is known to have got that. It may refuse.
+    follow: "Callable[[Step, Chunk | None, bool], Awaitable[Step]] | None" = None
+
 
 @dataclass(frozen=True)
-class ResetRequest:
+class Reset:
     """With neither list, it ends all the sessions of the connection that it came on."""
 
     session_ids: Sequence[str] | None = None
@@ -105,17 +99,32 @@ class ResetRequest:
 
 
 @dataclass(frozen=True)
-class StepResult:
-    """A runner fills in what the device knows, and the engine the rest."""
+class Chunk:
+    """The answer to a step. A runner fills in what the device knows, and the session the rest."""
 
     journal: Journal  # after the step
-    actions: np.ndarray  # (horizon, columns) float32, all finite
+    actions: np.ndarray  # (horizon, columns) float32, all finite. See `rows`
     context_frames: int
-    history: str  # kept or rebuilt; from the engine also new or lost
+    history: str  # kept or rebuilt; from the session also new or lost
     infer_ms: float  # from the start of the step until the actions are on the host
     stages: Mapping[str, float] = field(default_factory=dict)  # seconds, by the model's own names
     frames: np.ndarray | None = None  # the predicted video, (T, H, W, 3) uint8
     queue_ms: float = 0.0
-    session_id: str = ""
     video: bytes | None = None  # `frames` as MP4, if the robot asked for it
-    ran: bool = True  # if not, this is the result of the session's last step again, or an empty one
+    step: Step = field(default_factory=Step)
+    session_id: str = ""
+    loss: str | None = None  # why it starts over, if its robot did not ask for that
+    shared: bool = False  # two robots have used its id
+    ran: bool = True  # if not, this is the session's last chunk again, or an empty one
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The actions that are to be run."""
+        return self.actions[self.step.robot.unused_rows(self.journal.step - 1) :]
+
+    def without_pictures(self) -> "Chunk":
+        """What a session keeps: enough to recognise and answer a retry."""
+        request = replace(self.step.request, inputs={})
+        return replace(
+            self, frames=None, step=replace(self.step, request=request, message=b"", picture=None, follow=None)
+        )

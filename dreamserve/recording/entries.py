@@ -1,28 +1,32 @@
 """The maps that a recording is made of: a header, and then its entries. docs/observing.md lists their keys."""
 
 import json
+import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Annotated, Any, BinaryIO
 
 import msgpack
 import numpy as np
+from pydantic import Field, InstanceOf, TypeAdapter
 
 from dreamserve.errors import Refusal, StartupError
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import pack, unpack
-from dreamserve.protocol.step_request import read_map
-from dreamserve.protocol.values import read_numbers, read_text
-from dreamserve.robot import ActionField, Camera, CommitShape, Robot, StateField
+from dreamserve.protocol.dialects import ADAPTERS, adapter_for
+from dreamserve.protocol.message import read_map
+from dreamserve.protocol.observation import read_prompt, read_state
+from dreamserve.protocol.step import Chunk
+from dreamserve.protocol.values import read_numbers
+from dreamserve.robot import Robot, stored_robot
 
-T = TypeVar("T")
 FORMAT = 2
 KIND = "dreamserve recording"
 _CHECKSUM_KEY, _CHECKSUM_BYTES = "crc32", 4
+_Amount = Annotated[float, Field(ge=0, le=1e11)]
 
 
 class Unreadable(StartupError):
@@ -31,13 +35,13 @@ class Unreadable(StartupError):
 
 @dataclass(frozen=True, eq=False)
 class Header:
-    format: int
     episode: str
     session_id: str
-    model: str
     adapter: str | None
-    release: str | None  # not in format 1
-    robot: Robot  # as far as its description goes: each action column is a field of its own
+    robot: Robot
+    format: int = FORMAT
+    model: str | None = None
+    release: str | None = None  # not in format 1
 
 
 @dataclass(frozen=True)
@@ -50,52 +54,83 @@ class Place:
         return f"{self.file}, at byte {self.offset:,},"
 
 
-@dataclass(frozen=True)
-class Content:
-    """The large part of an entry."""
-
-    request: bytes
-    cameras: list[str]
-    sampling: dict[str, Any]
-    pose: list[float | None]
-    actions: np.ndarray
-    video: bytes | None
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Entry:
-    """A "step", the "reset" that a robot which commits begins with, or a request that was "refused" or "failed"."""
+    """A "step", a "reset" that opened an episode before its first step, or a request that was "refused" or "failed"."""
 
-    header: Header
-    place: Place
-    kind: str
+    header: InstanceOf[Header]
     step: int
-    time: float
-    address: str | None  # not in format 1
+    time: _Amount
+    request: bytes
+    kind: str = "step"
+    address: str | None = None  # not in format 1
+    cameras: tuple[str, ...] = ()
     prompt: str = ""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    pose: tuple[float | None, ...] = ()  # for each action column, what the robot reports of the same quantity
+    actions: InstanceOf[np.ndarray] = field(default_factory=lambda: np.zeros((0, 0)))
+    infer_ms: _Amount = 0.0
+    queue_ms: _Amount | None = None  # not in format 1
+    context_frames: int = 0
     history: str = ""
     loss: str | None = None  # why it starts over, if its robot did not ask for that. Not in format 1
-    context_frames: int = 0
-    infer_ms: float = 0.0
-    queue_ms: float | None = None  # not in format 1
+    video: bytes | None = None
     error: str = ""
-    has_video: bool = False
+    place: InstanceOf[Place] = Place(Path(), 0, 0)
+
+    @classmethod
+    def of(cls, chunk: Chunk, address: str | None) -> "Entry":
+        step = chunk.step
+        return cls(
+            header=Header(chunk.journal.episode, chunk.session_id, step.request.adapter, step.robot),
+            step=chunk.journal.step,
+            time=time.time(),
+            request=step.message,
+            kind="step" if chunk.ran else "reset",
+            address=address,
+            cameras=step.cameras,
+            prompt=step.prompt,
+            sampling=json.loads(json.dumps(dict(step.request.sampling), default=str)),  # a parser may return anything
+            pose=_pose_of(step.robot, step.state),
+            **{name: getattr(chunk, name) for name in _OF_THE_CHUNK},
+        )
 
     @property
     def is_error(self) -> bool:
         return self.kind in ("refused", "failed")
 
-    def content(self) -> Content:
-        """From the disk. That of an error is only its request. Raises Unreadable."""
+    def as_map(self) -> dict[str, Any]:
+        keys = ("kind", "step", "time", "address", "request", "cameras", "prompt", "sampling", "pose", *_OF_THE_CHUNK)
+        return {key: getattr(self, key) for key in keys}
+
+    def outline(self) -> "Entry":
+        """Without what is large. A video leaves empty bytes."""
+        return replace(self, request=b"", sampling={}, pose=(), actions=np.zeros((0, 0)), video=self.video and b"")
+
+    def content(self) -> "Entry":
+        """The whole of an outline, from the disk. Raises Unreadable."""
         try:
             with self.place.file.open("rb") as stream:
                 stream.seek(self.place.offset)
-                entry, content = read_entry(stream.read(self.place.size), self.header, self.place)
+                entry = read_entry(stream.read(self.place.size), self.header, self.place)
         except OSError as error:
             raise Unreadable(f"cannot read {self.place.file}: {error.strerror}") from error
-        if entry != self:
+        if (entry.step, entry.time) != (self.step, self.time):
             raise Unreadable(f"{self.place} has changed since it was read")
-        return content
+        return entry
+
+    def clips(self) -> dict[str, np.ndarray]:
+        """By the key that they came under: (T, H, W, 3) uint8 at the camera's size. They may have no frames."""
+        with _as_damage(self.place):
+            message, robot = read_map(self.request), self.header.robot
+            clips = adapter_for(message, robot).recorded_clips(message, robot, self.cameras)
+            if len({len(clip) for clip in clips.values()}) != 1:
+                raise ValueError
+        return clips
+
+
+_OF_THE_CHUNK = ("actions", "infer_ms", "queue_ms", "context_frames", "history", "loss", "video")
+_HEADERS, _ENTRIES = TypeAdapter(Header), TypeAdapter(Entry)
 
 
 def sealed(item: dict[str, Any]) -> bytes:
@@ -116,71 +151,46 @@ def end_of_next_seal(stream: BinaryIO, offset: int) -> int | None:
     return None
 
 
-def pose_of(robot: Robot, state: Mapping[str, np.ndarray]) -> list[float | None]:
-    """For each action column, what the robot reports of the same quantity."""
-    pose: list[float | None] = []
-    for field in robot.actions:
-        pose += (
-            state[field.state_key].tolist() if field.state_key and field.state_key in state else [None] * field.width
-        )
-    return pose
-
-
 def read_header(data: bytes, place: Place) -> Header:
     with _as_damage(place):
         item = msgpack.unpackb(data)
-        if isinstance(item, dict) and _CHECKSUM_KEY in item:
+        if isinstance(item, dict) and (_CHECKSUM_KEY in item or item.get("format") == FORMAT):
             _verify(data)
         if not isinstance(item, dict) or item.get("kind") != KIND:
             raise Unreadable(f"{place.file} is not a dreamserve recording")
         if item["format"] not in (1, FORMAT):
-            found = repr(item["format"])[:20]
-            raise Unreadable(f"{place.file} has format {found}, and this release reads formats 1 and {FORMAT}")
-        if item["format"] > 1:
-            _verify(data)
-        episode, session_id, model = (_typed(item[key], str) for key in ("episode", "session_id", "model"))
-        adapter, release = _optional_text(item, "adapter"), _optional_text(item, "release")
-        return Header(item["format"], episode, session_id, model, adapter, release, _read_robot(item["robot"]))
+            raise Unreadable(f"{place.file} has format {item['format']!r:.20}, and this release reads 1 and {FORMAT}")
+        header = _HEADERS.validate_python(item | {"robot": asdict(stored_robot(item["robot"]))})
+        robot, sides = header.robot, [side for camera in header.robot.cameras for side in (camera.height, camera.width)]
+        if not (
+            0 < min(sides) <= max(sides) <= limits.SIDE_PIXELS
+            and np.isfinite(robot.chunk_seconds)
+            and robot.dialect in ADAPTERS
+        ):
+            raise ValueError
+        return header
 
 
-def read_entry(data: bytes, header: Header, place: Place) -> tuple[Entry, Content]:
+def read_entry(data: bytes, header: Header, place: Place) -> Entry:
     """Format 1 has no checksum, so every value is checked that a reader could trip over."""
     with _as_damage(place):
+        item, robot = msgpack.unpackb(data), header.robot
         if header.format > 1:
             _verify(data)
-        item = _typed(msgpack.unpackb(data), dict)
-        if header.format == 1:
-            item |= _missing_from_format_1(item["request"], header.robot)
-        kind, step, address = _typed(item["kind"], str), _typed(item["step"], int), _optional_text(item, "address")
-        entry, request = (
-            Entry(header, place, kind, step, _number(item["time"]), address),
-            _typed(item["request"], bytes),
-        )
-        actions = np.zeros((0, len(header.robot.actions)))
-        if entry.is_error:
-            return replace(entry, error=_typed(item["error"], str)), Content(request, [], {}, [], actions, None)
-        entry = replace(
-            entry,
-            prompt=_typed(item["prompt"], str),
-            history=_typed(item["history"], str),
-            loss=_optional_text(item, "loss"),
-            context_frames=_typed(item["context_frames"], int),
-            infer_ms=_number(item["infer_ms"]),
-            queue_ms=None if item["queue_ms"] is None else _number(item["queue_ms"]),
-            has_video=item["video"] is not None,
-        )
-        if entry.kind == "step":
+        else:
+            message = read_map(item["request"])
+            state = {field.key: read_state(message, field) for field in robot.state}
+            item |= {"prompt": read_prompt(message, robot), "pose": _pose_of(robot, state)}
+        actions = np.zeros((0, len(robot.action_columns)))
+        if item.get("kind", "step") == "step":
             actions = read_numbers("actions", unpack(pack(item["actions"])))
-        if actions.shape[1:] != (len(header.robot.actions),) or not np.isfinite(actions).all():
+        if actions.shape[1:] != (len(robot.action_columns),) or not np.isfinite(actions).all():
             raise ValueError
-        cameras = [_typed(name, str) for name in item["cameras"]]
-        video = _typed(item["video"], bytes) if entry.has_video else None
-        return entry, Content(request, cameras, item["sampling"], item["pose"], actions, video)
+        return _ENTRIES.validate_python(item | {"header": header, "place": place, "actions": actions})
 
 
-def plain_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's parsers may return anything."""
-    return json.loads(json.dumps(dict(sampling), default=str))
+def _pose_of(robot: Robot, state: Any) -> tuple[float | None, ...]:
+    return tuple(None if np.isnan(value) else value for value in robot.pose(state).tolist())
 
 
 @contextmanager
@@ -194,62 +204,3 @@ def _as_damage(place: Place) -> Iterator[None]:
 def _verify(data: bytes) -> None:
     if zlib.crc32(memoryview(data)[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
         raise ValueError
-
-
-def _typed(value: Any, kind: type[T]) -> T:
-    if type(value) is not kind:
-        raise TypeError
-    return value
-
-
-def _optional_text(item: Mapping[str, Any], key: str) -> str | None:
-    return None if item.get(key) is None else _typed(item[key], str)
-
-
-def _number(value: Any, low: float = 0, high: float = 1e11) -> Any:
-    if type(value) not in (int, float) or not low <= value <= high:
-        raise ValueError
-    return value
-
-
-def _read_robot(described: dict[str, Any]) -> Robot:
-    """The reverse of `Robot.describe`."""
-    cameras, state = [], []
-    for key, spec in described["inputs"].items():
-        key, aliases = _typed(key, str), tuple(_typed(alias, str) for alias in spec["aliases"])
-        if spec["kind"] == "camera":
-            height, width = (_number(_typed(side, int), 1, limits.SIDE_PIXELS) for side in spec["shape"][:2])
-            cameras.append(Camera(key, height, width, aliases))
-        elif spec["kind"] == "state":
-            state.append(StateField(key, tuple(spec["min"]), tuple(spec["max"]), aliases))
-    actions, commits = described["actions"], described.get("commits")
-    return Robot(
-        name=_typed(described["name"], str),
-        cameras=tuple(cameras),
-        state=tuple(state),
-        actions=tuple(ActionField(_typed(column, str), 1) for column in actions["columns"]),
-        horizon=_number(actions["shape"][0], 1, limits.VALUES),
-        fps=_number(actions["fps"], 0.01) if actions["fps"] else 0,
-        prompt_aliases=tuple(_typed(alias, str) for alias in described["inputs"]["prompt"]["aliases"]),
-        commits=CommitShape(commits["frames"], commits["pictures_per_frame"], commits["max_chunks"])
-        if commits
-        else None,
-    )
-
-
-def _missing_from_format_1(request: bytes, robot: Robot) -> dict[str, Any]:
-    message = {key: value for key, value in read_map(request).items() if value is not None}
-    prompts = [key for pattern in ("prompt", *robot.prompt_aliases) for key in message if fnmatchcase(key, pattern)]
-    reported = {}  # by the name of the action column that a state of the same name would go with
-    for field in robot.state:
-        key = next((key for key in field.aliases if key in message and field.key not in message), field.key)
-        name = field.key.replace("/", ".").rpartition(".")[2]
-        for index, value in enumerate(read_numbers(key, message[key]).reshape(-1).tolist()):
-            reported[f"{name}[{index}]" if field.width > 1 else name] = _number(float(value), -1e39, 1e39)
-    return {
-        "kind": "step",
-        "prompt": read_text("prompt", message[prompts[0]], limits.PROMPT_BYTES),
-        "sampling": {},
-        "queue_ms": None,
-        "pose": [reported.get(column) for column in robot.action_columns],
-    }

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from dreamserve.errors import StartupError
-from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import Entry, Unreadable
 from dreamserve.recording.format import Episode
 from dreamserve.video import write_mp4
@@ -32,7 +31,7 @@ def export_video(episode: Episode, path: Path) -> None:
 def _frames(steps: list[Entry]) -> Iterator[np.ndarray]:
     """Each step's frames are spread over one chunk's duration. Where that is not known, each is shown once."""
     for step in steps:
-        clips = read_clips(step, step.content()).values()
+        clips = step.content().clips().values()
         height = max(clip.shape[1] for clip in clips)
         strip = np.concatenate([np.pad(c, ((0, 0), (0, height - c.shape[1]), (0, 0), (0, 0))) for c in clips], axis=2)
         seconds = min(step.header.robot.chunk_seconds, _LONGEST_CHUNK_SECONDS)

@@ -84,7 +84,7 @@ class RecordingFile:
         if self.header is None:
             self.header = read_header(data, place)
             return
-        entry, _ = read_entry(data, self.header, place)
+        entry = read_entry(data, self.header, place).outline()
         if not entry.is_error:
             if entry.step <= self._last_step:
                 raise Unreadable(f"{place} is damaged: step {entry.step} follows step {self._last_step}")

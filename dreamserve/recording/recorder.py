@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from dreamserve.errors import one_line
-from dreamserve.protocol.step import StepRequest, StepResult
-from dreamserve.recording.entries import FORMAT, KIND, plain_sampling, pose_of, sealed
+from dreamserve.protocol.step import Chunk
+from dreamserve.recording.entries import KIND, Entry, sealed
 from dreamserve.recording.format import PATTERN
-from dreamserve.robot import Robot
 from dreamserve.sessions.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -45,42 +44,14 @@ class Recorder:
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(
-        self, request: StepRequest, result: StepResult, robot: Robot, address: str | None, loss: str | None
-    ) -> None:
-        """A step, or the reset of a robot that commits, with why its history is gone if it is. Never waits."""
-        header = {
-            "kind": KIND,
-            "format": FORMAT,
-            "release": self._release,
-            "episode": result.journal.episode,
-            "session_id": result.session_id,
-            "model": self._model_name,
-            "adapter": request.model_request.adapter,
-            "identity": result.journal.identity,
-            "robot": robot.describe(),
-        }
-        entry = {
-            "kind": "step" if result.ran else "reset",
-            "step": result.journal.step,
-            "time": time.time(),
-            "address": address,
-            "request": request.message,
-            "cameras": request.cameras,
-            "prompt": request.prompt,
-            "sampling": plain_sampling(request.model_request.sampling),
-            "pose": pose_of(robot, request.state),
-            "actions": result.actions,
-            "infer_ms": result.infer_ms,
-            "queue_ms": result.queue_ms,
-            "context_frames": result.context_frames,
-            "history": result.history,
-            "loss": loss,
-            "video": result.video,
-        }
-        if not self._enqueue(result.journal.episode, header, entry):
+    def add(self, chunk: Chunk, address: str | None) -> None:
+        """A step, or what opened an episode before its first. Never waits."""
+        entry = Entry.of(chunk, address)
+        header = {"kind": KIND} | vars(entry.header) | {"model": self._model_name, "release": self._release}
+        header |= {"identity": chunk.journal.identity, "robot": chunk.step.robot.describe()}
+        if not self._enqueue(chunk.journal.episode, header, entry.as_map()):
             with self._lock:
-                self._dropped += result.ran
+                self._dropped += chunk.ran
 
     def add_error(self, episode: str, kind: str, message: bytes, error: str, address: str | None) -> None:
         """A request that was "refused" or "failed", if it follows a step of this episode that is on the disk."""

@@ -14,7 +14,7 @@ from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError,
 from dreamserve.planning.machine import use_device
 from dreamserve.planning.plan import Plan
 from dreamserve.policy import BlockNeed, Policy, Request
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.runner.blocks import BlockPool
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.second_rank import SecondRank
@@ -91,7 +91,7 @@ class Runner:
         urgent: bool = False,
         yield_point: Callable[[], None] = lambda: None,
         before_rebuild: Callable[[], None] = lambda: None,
-    ) -> StepResult:
+    ) -> Chunk:
         """One step. After StepError the session's blocks are free and the runner serves on; after DeviceLost, not."""
         if journal.identity != self.model.identities[request.adapter]:
             raise StepError("the session's journal was written by other weights")
@@ -145,7 +145,7 @@ class Runner:
         filled: bool,
         yield_point: Callable[[], None] = lambda: None,
         scratch_blocks: int | None = None,
-    ) -> StepResult:
+    ) -> Chunk:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
         if self.second_rank:
@@ -163,7 +163,7 @@ class Runner:
         if not np.isfinite(actions).all():
             raise StepError("the model's actions are not finite; none were sent")
         history, advanced = "kept" if filled else "rebuilt", journal.followed_by(outcome.journal)
-        return StepResult(advanced, actions, int(outcome.context_frames), history, infer_ms, stages, outcome.video)
+        return Chunk(advanced, actions, int(outcome.context_frames), history, infer_ms, stages, outcome.video)
 
     @contextmanager
     def _using_model(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dreamserve.policy import Adapter, Arrays, BlockNeed, Policy, Request
 from dreamserve.recipe import defaults
-from dreamserve.robot import Observation, Robot, sample_commit, sample_observation
+from dreamserve.robot import sample_observation
 from dreamserve.runner.blocks import block_need
 
 
@@ -21,26 +21,20 @@ def walk_window(
 ) -> list[SampleStep]:
     """Run steps until the window ends, or, if it slides, until it holds nothing of the steps that filled it.
 
-    A robot that commits goes only two steps past filling it. With `quick`, all its steps but the last use the
-    policy's `quick_sampling`.
+    A long window goes only two steps past filling. With `quick`, all its steps but the last use `quick_sampling`.
     """
-    robot, steps = policy.robots[adapter], list[SampleStep]()
-    journal = policy.begin(sample_observation(robot).prompt, adapter) if robot.commits else {}
-    filled_after = most_blocks = 0
-    while not steps or (steps[-1].need.kept and len(steps) <= filled_after + (1 if robot.commits else filled_after)):
-        inputs = policy.prepare(_observation(robot, len(steps)), adapter)
+    journal: Arrays = {}
+    steps, filled_after, most_blocks = list[SampleStep](), 0, 0
+    while not steps or (
+        steps[-1].need.kept and len(steps) <= filled_after + (1 if policy.long_window else filled_after)
+    ):
+        inputs = policy.prepare(sample_observation(policy.robots[adapter], len(steps)), adapter)
         request = Request(inputs, defaults(policy.recipe), adapter)
         need = block_need(policy, journal, request, ranks)
         if need.total > most_blocks:
             filled_after, most_blocks = len(steps) + 1, need.total
-        if quick and robot.commits and len(steps) <= filled_after:
+        if quick and policy.long_window and len(steps) <= filled_after:
             request = replace(request, sampling={**request.sampling, **policy.quick_sampling})
         steps.append(SampleStep(journal, request, need))
         journal = run(steps[-1])
     return steps
-
-
-def _observation(robot: Robot, step: int) -> Observation:
-    if robot.commits is None:
-        return sample_observation(robot, seed=step)
-    return sample_commit(robot, step - 1) if step else replace(sample_observation(robot), prompt="")

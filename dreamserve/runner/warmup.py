@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dreamserve.errors import CompileError, StartupError, StepError
+from dreamserve.errors import CompileError, StartupError, StepError, format_bytes
 from dreamserve.planning.plan import Plan
 from dreamserve.policy import Adapter, Arrays
-from dreamserve.protocol.step import Journal, StepResult, storable
+from dreamserve.protocol.step import Chunk, Journal, storable
 from dreamserve.runner.runner import Runner, WarmupTimings
 from dreamserve.runner.sample_episode import SampleStep, walk_window
-from dreamserve.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +49,9 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
     policy, placement, window = runner.policy, runner.plan.placement, runner.plan.footprint.window_blocks
     first = 0 if runner.plan.footprint.contiguous else runner.pool.total - window  # high, where an overflow would show
     blocks = range(first, first + window)
-    kept: list[StepResult] = []
+    kept: list[Chunk] = []
 
-    def run(step: SampleStep, filled: bool = True, **changes: Any) -> StepResult:
+    def run(step: SampleStep, filled: bool = True, **changes: Any) -> Chunk:
         if step.need.total > window:
             raise StepError(f"a step needs {step.need.total} blocks, and the footprint's window has {window}")
         if runner.plan.footprint.contiguous and step.need.total == step.need.reused:
@@ -80,9 +79,8 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
     for sampling in policy.warm_up_sampling if placement.compile else ():
         run(steps[-1], sampling={**steps[-1].request.sampling, **sampling})
 
-    # Every step from the one that fills the window: that is the last, unless the window slides. A robot that commits
-    # has its whole episode replayed by a rebuild, so its last step stands for all.
-    full = -1 if policy.robots[adapter].commits else max(range(len(steps)), key=lambda index: steps[index].need.total)
+    # Every step from the one that fills the window: that is the last, unless the window slides.
+    full = -1 if policy.long_window else max(range(len(steps)), key=lambda index: steps[index].need.total)
     for step, expected in zip(steps[full:], kept[full:], strict=True):
         # The video's decoder counts towards the peak.
         rebuilt = run(step, filled=False, return_video=with_video and "return_video" in policy.supports)

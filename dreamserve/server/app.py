@@ -68,8 +68,9 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 
     @app.get("/v1/sessions")
     async def list_sessions() -> Response:
-        newest_first = reversed(sessions.table.sessions.items())
-        return JSONResponse({"sessions": [sessions.describe(*item) for item in newest_first]})
+        return JSONResponse(
+            {"sessions": [session.describe() for session in reversed(sessions.table.in_memory.values())]}
+        )
 
     @app.delete("/v1/sessions")
     async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:

@@ -12,11 +12,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.dialects import dialect_of
+from dreamserve.protocol.dialects import ADAPTERS, problem_with, read_request, read_reset
 from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.reply import ReplyForm
-from dreamserve.protocol.step import PRIORITIES, ResetRequest, StepName, StepRequest
-from dreamserve.protocol.step_request import Defaults, read_ids, read_map, unknown_adapter
+from dreamserve.protocol.message import Defaults, ReplyForm, read_ids, read_map, unknown_adapter
+from dreamserve.protocol.step import PRIORITIES, Reset, Step, StepName
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
 from dreamserve.server.transport import PEER, Message, Peer
@@ -49,7 +48,7 @@ async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, pre
     if wrong := [name for name, value in options.items() if value not in _URL_OPTIONS[name]]:
         expected = " or ".join(_URL_OPTIONS[wrong[0]])
         await deny(400, f"?{wrong[0]} is {options[wrong[0]][:80]!r}; expected {expected}")
-    elif problem := dialect_of(policy).problem_with(defaults):
+    elif problem := problem_with(policy, defaults):
         await deny(400, f"{problem}; leave it out of the URL")
     elif adapter is not None and adapter not in policy.robots:
         await deny(404, str(unknown_adapter(adapter, policy)))
@@ -66,7 +65,6 @@ async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, pre
 class Connection:
     def __init__(self, socket: WebSocket, service: Service, defaults: Defaults, address: str | None) -> None:
         self._socket, self._service, self._engine, self._defaults = socket, service, service.engine, defaults
-        self._dialect = dialect_of(service.engine.policy)
         self._peer: Peer = socket.scope["extensions"][PEER]["protocol"]
         self._owner = SessionOwner(self._peer.is_alive, address)
         self._last_step: tuple[str, StepName] | None = None  # with its session's id
@@ -82,9 +80,8 @@ class Connection:
             try:
                 await self._socket.accept()
                 self._service.acceptor.admit(peer.transport.get_extra_info("socket").fileno())
-                await self._socket.send_bytes(
-                    pack(self._dialect.handshake(self._engine.policy.robots[self._defaults.adapter]))
-                )
+                robot = self._engine.policy.robots[self._defaults.adapter]
+                await self._socket.send_bytes(pack(ADAPTERS[robot.dialect].handshake(robot)))
                 code, reason = await self._converse()
             finally:
                 self._disconnect()
@@ -103,9 +100,9 @@ class Connection:
 
     def _disconnect(self) -> None:
         """At once, so that its queued step never runs. Of what it sent ahead, only the resets count."""
-        self._engine.disconnect(self._owner, self._unanswered_resets())
+        self._engine.sessions.disconnect(self._owner, self._unanswered_resets())
 
-    def _unanswered_resets(self) -> Iterator[ResetRequest]:
+    def _unanswered_resets(self) -> Iterator[Reset]:
         for message in list(self._peer.inbox):
             with suppress(Refusal):
                 if reset := self._read_reset(message, _LARGEST_RESET_BYTES):
@@ -147,13 +144,12 @@ class Connection:
     def _report(self, kind: str, error: str, trace: BaseException | None = None) -> None:
         """For the page, the log and the recording. A message that names no session counts as the last one's."""
         session_id, step = self._last_step or (None, None)
+        session = self._engine.sessions.table.known.get(key_of(self._session_id or session_id or ""))
         if self._session_id not in (None, session_id):
-            session_id, table = self._session_id, self._engine.sessions.table
-            session = table.sessions.get(key := key_of(session_id or ""))
-            is_its_own = table.owner_of(key) in (None, self._owner)
-            step = session.journal.name if session and is_its_own else None
-        if session_id:
-            self._engine.sessions.note_error(self._owner, session_id)
+            last = session.last if session and session.owner in (None, self._owner) else None
+            session_id, step = self._session_id, last.journal.name if last else None
+        if session and session.owner is self._owner:  # it has got its last chunk, then, and may have run it
+            session.received = True
         self._service.events.add(kind, error, session_id, self._owner.address, step, trace)
         if step and self._engine.recorder and self._defaults.record:
             self._engine.recorder.add_error(step[0], kind, self._to_record, error, self._owner.address)
@@ -167,26 +163,24 @@ class Connection:
         if reset := self._read_reset(message, FREE_MESSAGE_BYTES):
             return await self._reset(*reset)
 
-        def read(effort: Effort) -> tuple[StepRequest | ResetRequest, ReplyForm]:
+        def read(effort: Effort) -> tuple[Step | Reset, ReplyForm]:
             data = message.data or b""
             try:
-                return self._dialect.read_request(
-                    data, self._engine.policy, replace(self._defaults, record=recorded), effort
-                )
+                return read_request(data, self._engine.policy, replace(self._defaults, record=recorded), effort)
             except (Refusal, StepError):
                 self._session_id = self._named_session(data)
                 raise
 
         async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
-            if isinstance(request, ResetRequest):
+            if isinstance(request, Reset):
                 return await self._reset(request, form)
             if not recorded or message.size <= USUAL_MESSAGE_BYTES:  # its place now bounds what it holds
                 message.release()
             self._peer.urgent = request.priority == "high"
             self._session_id = self._owner.session_id(request.session_id, request.env_id)
-            result = await service.step(self._owner, request, arrived)
-        self._last_step = result.session_id, result.journal.name
-        return form.pack(result, self._previous_ms)
+            chunk = await service.step(self._owner, request, arrived)
+        self._last_step = chunk.session_id, chunk.journal.name
+        return form.pack(chunk, self._previous_ms)
 
     def _named_session(self, data: bytes) -> str | None:
         """Of a message that could not be read as a request, unless unpacking it again would be costly."""
@@ -195,19 +189,19 @@ class Connection:
                 return self._owner.session_id(*ids)
         return None
 
-    async def _reset(self, reset: ResetRequest, form: ReplyForm) -> bytes | str:
+    async def _reset(self, reset: Reset, form: ReplyForm) -> bytes | str:
         if (pause := self._next_reset_at - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         if not self._owner.open:  # its close has seen to the reset, and the id may have a new episode by now
             raise Dropped
-        if not await self._engine.reset(self._owner, reset):
+        if not await self._engine.sessions.reset(self._owner, reset):
             ids = len(reset.session_ids or reset.env_ids or ())
             self._next_reset_at = time.monotonic() + _RESET_PAUSE_SECONDS + _RESET_PAUSE_PER_ID * ids
-        if self._last_step and key_of(self._last_step[0]) not in self._engine.sessions.table.sessions:
+        if self._last_step and key_of(self._last_step[0]) not in self._engine.sessions.table.in_memory:
             self._last_step = None  # an error after this belongs to no episode
         return form.pack(None, self._previous_ms)
 
-    def _read_reset(self, message: Message, most_bytes: int) -> tuple[ResetRequest, ReplyForm] | None:
+    def _read_reset(self, message: Message, most_bytes: int) -> tuple[Reset, ReplyForm] | None:
         """On the event loop and not in a thread, where it could wait, or be overtaken by the close that follows it."""
         data = message.data
-        return self._dialect.read_reset(data) if data and len(data) <= most_bytes else None
+        return read_reset(data, self._engine.policy) if data and len(data) <= most_bytes else None

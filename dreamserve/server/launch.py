@@ -8,8 +8,8 @@ from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
 from dreamserve.fleet.cluster import start_fleet
 from dreamserve.loading.families import OpenedModel, open_model
-from dreamserve.protocol.dialects import dialect_of
-from dreamserve.protocol.step_request import Defaults
+from dreamserve.protocol.dialects import problem_with
+from dreamserve.protocol.message import Defaults
 from dreamserve.runner.start import check_fit, start_runner
 
 
@@ -17,7 +17,7 @@ def make_engine(config: Config, model: OpenedModel | None = None, port: int | No
     """Not yet started. `port` is that of its server, whose sessions are durable by default."""
     model = model or open_model(config)
     settings = Defaults(history=config.history, state_check=config.state_check, reply=config.reply)
-    if problem := dialect_of(model.policy).problem_with(settings):
+    if problem := problem_with(model.policy, settings):
         raise StartupError(f"{problem}; leave that setting out")
     if config.replicas:
         return Engine(config, model, start_fleet(config, model, config.replicas), port)

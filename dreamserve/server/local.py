@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 from dreamserve.config import Config
 from dreamserve.errors import StepError
 from dreamserve.protocol.codec import pack_python
-from dreamserve.protocol.dialects import dialect_of
-from dreamserve.protocol.step import ResetRequest
-from dreamserve.protocol.step_request import Defaults
+from dreamserve.protocol.dialects import read_request
+from dreamserve.protocol.message import Defaults
+from dreamserve.protocol.step import Reset
 from dreamserve.server.launch import make_engine
 from dreamserve.sessions.owner import SessionOwner
 
@@ -46,17 +46,16 @@ class LocalPolicy:
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
         self._check_open()
-        policy = self._engine.policy
-        asked, form = dialect_of(policy).read_request(pack_python(request), policy, self._defaults)
-        if isinstance(asked, ResetRequest):
-            self._call(self._engine.reset(self._owner, asked))
+        asked, form = read_request(pack_python(request), self._engine.policy, self._defaults)
+        if isinstance(asked, Reset):
+            self._call(self._engine.sessions.reset(self._owner, asked))
             return form.as_map(None)
         return form.as_map(self._call(self._engine.step(self._owner, asked)))
 
     def reset(self) -> None:
         """End all the sessions that this policy has stepped. For one, infer {"endpoint": "reset", "session_id": ID}."""
         self._check_open()
-        self._call(self._engine.reset(self._owner, ResetRequest()))
+        self._call(self._engine.sessions.reset(self._owner, Reset()))
 
     def close(self) -> None:
         """Free the device, the folders and the threads. Named sessions stay in `state_dir`, if there is one."""

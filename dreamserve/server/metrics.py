@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from dreamserve.protocol.step import StepResult
+from dreamserve.protocol.step import Chunk
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.53, 0.8, 1.0, 1.2, 1.4, 1.6, 2, 3, 5, 10, 30, 60)
 
@@ -26,12 +26,12 @@ class Metrics:
         self._stage = histogram("stage", "A step's parts", "stage")
         self._registry.register(self)
 
-    def observe(self, result: StepResult, priority: str, seconds: float) -> None:
+    def observe(self, chunk: Chunk, seconds: float) -> None:
         self._request.observe(seconds)
-        self._queue.observe(result.queue_ms / 1000)
-        self._priority_wait.labels(priority).observe(result.queue_ms / 1000)
-        self._step.observe(result.infer_ms / 1000)
-        for stage, stage_seconds in result.stages.items():
+        self._queue.observe(chunk.queue_ms / 1000)
+        self._priority_wait.labels(chunk.step.priority).observe(chunk.queue_ms / 1000)
+        self._step.observe(chunk.infer_ms / 1000)
+        for stage, stage_seconds in chunk.stages.items():
             self._stage.labels(stage).observe(stage_seconds)
 
     def render(self) -> bytes:

@@ -8,13 +8,12 @@ from dreamserve.engine.engine import Engine
 from dreamserve.errors import Dropped
 from dreamserve.page.predictions import Predictions
 from dreamserve.page.timeline import Timeline
-from dreamserve.protocol.step import StepRequest, StepResult
+from dreamserve.protocol.step import Chunk, Step
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder
 from dreamserve.server.intake import Intake
 from dreamserve.server.metrics import Metrics
 from dreamserve.sessions.ids import key_of
-from dreamserve.sessions.order import in_episode
 from dreamserve.sessions.owner import SessionOwner
 
 
@@ -26,35 +25,32 @@ class Service:
         self.events = engine.sessions.events
         self.timeline = Timeline(self.events)
         self.predictions = Predictions(self.timeline)
-        engine.sessions.on_end = self.timeline.note_end
+        engine.sessions.table.on_end = self.timeline.note_end
         self.metrics = Metrics(self.status)
         self.refusals: Counter[str] = Counter()
         self.failed_steps = 0
         self.connections = 0
         self.answering = 0  # requests between their arrival and their reply
 
-    async def step(self, owner: SessionOwner, request: StepRequest, arrived: float) -> StepResult:
+    async def step(self, owner: SessionOwner, step: Step, arrived: float) -> Chunk:
         """The engine's step, measured and kept for the page. `arrived` is by `time.perf_counter`."""
-        key = key_of(session_id := owner.session_id(request.session_id, request.env_id))
-        robot = self.engine.policy.robots[request.model_request.adapter]
-        with self.predictions.around_step(key, request) as request:
+        key = key_of(session_id := owner.session_id(step.session_id, step.env_id))
+        with self.predictions.around_step(key, step) as step:
             try:
-                result = await self.engine.step(owner, request)
+                chunk = await self.engine.step(owner, step)
             except Dropped:
                 if not owner.open:
-                    self.timeline.note_abandoned(owner, session_id, robot, 1000 * (time.perf_counter() - arrived))
+                    self.timeline.note_abandoned(owner, session_id, step.robot, 1000 * (time.perf_counter() - arrived))
                 raise
-            if result.ran:
+            if chunk.ran:
                 seconds = time.perf_counter() - arrived
-                self.metrics.observe(result, request.priority, seconds)
-                if session := self.engine.sessions.table.sessions.get(key):  # else it was ended during the step
-                    request = in_episode(request, session.saved)
-                kept = self.timeline.keep(owner, request, result, robot, 1000 * seconds)
-                if request.model_request.return_video:
-                    self.predictions.deliver(kept, result, robot.chunk_seconds)
-                if not session:
+                self.metrics.observe(chunk, seconds)
+                kept = self.timeline.keep(owner, chunk, 1000 * seconds)
+                if step.request.return_video:
+                    self.predictions.deliver(kept, chunk)
+                if key not in self.engine.sessions.table.in_memory:
                     self.timeline.note_end(key, "it was ended during its last step")
-        return result
+        return chunk
 
     def status(self) -> dict[str, Any]:
         stats = self.engine.stats()

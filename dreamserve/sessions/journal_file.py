@@ -13,40 +13,21 @@ reader ignores the keys of `record` that it does not know. Format 2 has no `jour
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from dreamserve.policy import Arrays
-from dreamserve.protocol.step import Journal, StepResult, storable
+from dreamserve.protocol.step import Chunk, Journal, Step, storable
 
 FORMAT = 2  # the newest
 HEADER_BYTES = 44
 _MAGIC = b"DSJOURNL"
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where the episode of a robot that commits stands."""
-
-    prompt: str
-    sampling: Mapping[str, Any]
-    expects: str  # "prediction" or "commit"
-
-
-@dataclass(frozen=True)
-class SavedSession:
-    """A session after a step: its journal, and enough to recognise and answer a retry."""
-
-    result: StepResult  # of its last step, with the journal
-    cameras: tuple[str, ...]
-    request_digest: str
-    shared: bool = False  # two robots have used its id
-    progress: Progress | None = None
-    stacked: bool = False  # its last request had several frames from each camera
+_OF_THE_CHUNK = ("session_id", "context_frames", "history", "infer_ms", "queue_ms", "shared")
+_OF_THE_STEP = ("cameras", "stacked", "prompt", "progress")
 
 
 class Extent(NamedTuple):
@@ -78,39 +59,30 @@ def seal(payload: bytes, version: int = FORMAT) -> bytes:
     return b"".join([_MAGIC, number, checksum.digest(), payload])
 
 
-def encode(saved: SavedSession, last_entry: Extent | None = None) -> bytes:
+def encode(chunk: Chunk, last_entry: Extent | None = None) -> bytes:
     """In format 2 if the journal's arrays are elsewhere, and else in format 1."""
-    result, journal = saved.result, saved.result.journal
-    fields = {
-        "session_id": result.session_id,
-        "cameras": saved.cameras,
-        "request_digest": saved.request_digest,
+    step, journal = chunk.step, chunk.journal
+    fields = {name: getattr(chunk, name) for name in _OF_THE_CHUNK} | {
+        name: getattr(step, name) for name in _OF_THE_STEP
+    }
+    fields |= {
+        "request_digest": step.digest,
         "identity": journal.identity,
         "episode": journal.episode,
         "step": journal.step,
-        "infer_ms": result.infer_ms,
-        "context_frames": result.context_frames,
-        "history": result.history,
-        "queue_ms": result.queue_ms,
-        "shared": saved.shared,
-        "stacked": saved.stacked,
-        "progress": saved.progress and asdict(saved.progress),
     }
     if last_entry:
         fields["last_entry"] = last_entry
     arrays = {} if last_entry else {f"journal.{name}": array for name, array in storable(journal.arrays).items()}
     arrays["record"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
-    arrays["actions"] = np.ascontiguousarray(result.actions)
-    if result.video is not None:
-        arrays["video"] = np.frombuffer(result.video, np.uint8)
+    arrays["actions"] = np.ascontiguousarray(chunk.actions)
+    if chunk.video is not None:
+        arrays["video"] = np.frombuffer(chunk.video, np.uint8)
     return seal(safetensors.numpy.save(arrays), 2 if last_entry else 1)
 
 
-def _no_arrays(last_entry: Extent, step: int) -> Arrays:
-    raise Damaged("the file of its arrays is missing")
-
-
-def decode(content: bytes, read_arrays: Callable[[Extent, int], Arrays] = _no_arrays) -> SavedSession:
+def decode(content: bytes, like: Step, read_arrays: Callable[[Extent, int], Arrays]) -> Chunk:
+    """`like` gives what a file does not say of its step."""
     version, payload = format_of(content), content[HEADER_BYTES:]
     if version is None or seal(payload, version) != content:
         raise Damaged("its checksum is wrong")
@@ -125,10 +97,11 @@ def decode(content: bytes, read_arrays: Callable[[Extent, int], Arrays] = _no_ar
         if version == 2:
             kept = read_arrays(Extent(*fields["last_entry"]), fields["step"])
         journal = Journal(fields["identity"], kept, fields["step"], fields["episode"])
-        facts = {name: fields[name] for name in ("session_id", "context_frames", "history", "infer_ms")}
-        result = StepResult(journal, actions, video=video, queue_ms=fields.get("queue_ms", 0.0), **facts)
-        progress = Progress(**fields["progress"]) if fields.get("progress") else None
-        shared, stacked = fields.get("shared", False), fields.get("stacked", False)
-        return SavedSession(result, tuple(fields["cameras"]), fields["request_digest"], shared, progress, stacked)
+        progress = fields.get("progress")  # older files lack some keys, and have the prompt only here
+        prompt = fields.get("prompt", progress["prompt"] if progress else like.prompt)
+        step = replace(like, cameras=tuple(fields["cameras"]), stacked=fields.get("stacked", False), prompt=prompt)
+        step = replace(step, digest=fields["request_digest"], progress=progress)
+        facts = {name: fields[name] for name in _OF_THE_CHUNK if name in fields}
+        return Chunk(journal, actions, video=video, step=step, **facts).without_pictures()
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged("its payload is malformed") from error

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from dreamserve.errors import Dropped
-from dreamserve.sessions.ids import with_environment
+from dreamserve.errors import Dropped, Refusal
+from dreamserve.sessions.ids import is_made_up, with_environment
 
 T = TypeVar("T")
 _REMEMBERED_RESETS = 4096  # as many as one reset can name
@@ -32,6 +32,8 @@ class SessionOwner:
 
     def session_id(self, named: str | None, env_id: str | None) -> str:
         if named is not None:
+            if is_made_up(named):
+                raise Refusal(f"'session_id' is {named!r}, which the server made up; expected your own", "value")
             return with_environment(named, env_id)
         return self.own_id if env_id is None else f"{self.own_id}/{env_id}"
 

@@ -17,17 +17,19 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError, StepError, one_line
 from dreamserve.loading.home import user_folder
 from dreamserve.policy import Arrays
+from dreamserve.protocol.step import Chunk, Step
 from dreamserve.sessions import array_file, journal_file
 from dreamserve.sessions.array_file import Layout, Stamp, Update
 from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import UNNAMED_GROUP, key_of
-from dreamserve.sessions.journal_file import Damaged, Extent, SavedSession
-from dreamserve.sessions.table import REMEMBERED_IDS, Standing
+from dreamserve.sessions.journal_file import Damaged, Extent
+from dreamserve.sessions.session import Standing
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 HUNG_SECONDS = 60
+REMEMBERED_IDS = 65_536  # besides those of the sessions in memory
 USUAL_BUDGET = 10**10
 StandingOf = Callable[[str], Standing]
 _SUFFIX = ".journal"
@@ -62,13 +64,13 @@ class SessionStore:
         self._error: str | None = None
         self._busy_since: float | None = None
 
-    async def load(self, key: str) -> SavedSession | None:
+    async def load(self, key: str, like: Step) -> Chunk | None:
         """Raises Damaged, NewerFormat, or StepError if the file cannot be read."""
-        return await self._call(self._load, key + _SUFFIX)
+        return await self._call(self._load, key + _SUFFIX, like)
 
-    def save(self, key: str, saved: SavedSession, standing: StandingOf) -> asyncio.Future[list[str]]:
+    def save(self, key: str, chunk: Chunk, standing: StandingOf) -> asyncio.Future[list[str]]:
         """The result is the keys whose files were dropped to stay within the budget. It may raise StepError."""
-        return self._call(self._save, key + _SUFFIX, saved, standing)
+        return self._call(self._save, key + _SUFFIX, chunk, standing)
 
     def delete(self, key: str) -> asyncio.Future[bool]:
         """The result is whether there was a file."""
@@ -109,14 +111,14 @@ class SessionStore:
         since = self._busy_since
         return since is not None and time.monotonic() - since > HUNG_SECONDS
 
-    def close(self, unsaved: Mapping[str, SavedSession] | None = None) -> None:
+    def close(self, unsaved: Mapping[str, Chunk] | None = None) -> None:
         """With a last try for the sessions that have missed a save."""
         if self.is_hung():
             return
         self._thread.shutdown()
-        for key, saved in (unsaved or {}).items():
+        for key, chunk in (unsaved or {}).items():
             with suppress(StepError):
-                self._save(key + _SUFFIX, saved, lambda _: Standing.RUNNING)
+                self._save(key + _SUFFIX, chunk, lambda _: Standing.RUNNING)
         self._discard_stale()
         self._folder.close()
 
@@ -130,13 +132,13 @@ class SessionStore:
 
         return asyncio.get_running_loop().run_in_executor(self._thread, timed)
 
-    def _load(self, name: str) -> SavedSession | None:
+    def _load(self, name: str, like: Step) -> Chunk | None:
         if name in self._stale:
             return None
         try:
             with self._folder.open(name, "rb") as file:
                 content = file.read()
-            saved = journal_file.decode(content, partial(self._read_arrays, name))
+            chunk = journal_file.decode(content, like, partial(self._read_arrays, name))
         except FileNotFoundError:
             return None
         except OSError as error:  # only bytes that were read, and are wrong, are damage
@@ -144,12 +146,12 @@ class SessionStore:
                 f"the session cannot be read just now ({error.strerror}); nothing is lost: send the request again"
             ) from None
         checksum = journal_file.checksum_of(content)
-        if key_of(saved.result.session_id) + _SUFFIX != name:
+        if key_of(chunk.session_id) + _SUFFIX != name:
             raise Damaged("it holds the session of another id")
         if self._checksums.get(name, checksum) != checksum:
             raise Damaged("it is not the one that this server left there")
         self._remember(name, checksum)
-        return saved
+        return chunk
 
     def _read_arrays(self, name: str, last_entry: Extent, step: int) -> Arrays:
         try:
@@ -159,19 +161,19 @@ class SessionStore:
             raise Damaged("the file of its arrays is missing") from None
         return arrays
 
-    def _save(self, name: str, saved: SavedSession, standing: StandingOf) -> list[str]:
-        folder, journal, dropped = self._folder, saved.result.journal, []
+    def _save(self, name: str, chunk: Chunk, standing: StandingOf) -> list[str]:
+        folder, journal, dropped = self._folder, chunk.journal, []
         # Their arrays are held weakly, so a layout whose session has left memory has nothing to compare with.
         self._layouts = {other: layout for other, layout in self._layouts.items() if other == name or layout.is_live()}
         try:
             folder.renew()
             self._renew_budget()
             update = None
-            if journal.nbytes > (WHOLE_GROWING_BYTES if saved.progress else WHOLE_BYTES):
+            if journal.nbytes > (WHOLE_GROWING_BYTES if chunk.step.robot.commits else WHOLE_BYTES):
                 if self._error and name not in self._layouts:
                     self._try_room(journal.nbytes)
                 update = Update(journal.arrays, self._layouts.get(name), self._stamp(name))
-            content = journal_file.encode(saved, update.layout.entries[-1] if update else None)
+            content = journal_file.encode(chunk, update.layout.entries[-1] if update else None)
             size = len(content) + (update.size if update else 0)
             growth = size - folder.sizes.get(name, 0)
             dropped = folder.make_room(growth, (old for old in self._expendable(standing) if old != name))

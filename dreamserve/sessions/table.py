@@ -1,136 +1,192 @@
-"""The sessions in memory, what is known of each id, and the bounds on both."""
+"""Where each session's history is, and the bounds that move it: from memory to the disk, and from there to nowhere."""
 
+import asyncio
 import time
-from collections import OrderedDict
-from collections.abc import Container
-from dataclasses import dataclass, field
-from enum import IntEnum
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 
-from dreamserve.policy import Adapter
-from dreamserve.protocol.step import Journal, StepName
-from dreamserve.sessions.journal_file import SavedSession
+from dreamserve.errors import Refusal
+from dreamserve.protocol.step import Chunk, Step
+from dreamserve.sessions.events import Events
+from dreamserve.sessions.journal_file import Damaged, NewerFormat
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.session import History, Session, Standing
+from dreamserve.sessions.store import REMEMBERED_IDS, SessionStore
 
-REMEMBERED_IDS = 65_536  # besides those of the sessions in memory
-_MISSED_TURNS = 8  # after so many, an environment that took turns with others counts as finished
-
-
-class Standing(IntEnum):
-    """How likely a session is to go on. Many clients never reset, and end an episode by taking a new id."""
-
-    FINISHED = 0  # its connection has gone on to other ids
-    AWAY = 1  # its connection has closed, and may come back
-    DOUBTFUL = 2  # its connection has just begun another id, as the next episode or as the next environment
-    RUNNING = 3
-
-
-@dataclass(eq=False)
-class Session:
-    saved: SavedSession
-    named: bool
-    adapter: Adapter
-    prompt: str  # of its last request
-    restored: bool = False  # read from disk, and not stepped since
-    used_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def journal(self) -> Journal:
-        return self.saved.result.journal
-
-
-@dataclass(eq=False)
-class Claim:
-    """What is known of an id. It outlasts the session, or a second robot could resume that from disk."""
-
-    owner: SessionOwner | None = None  # the open connection whose request was accepted last
-    shared: bool = False  # two robots have used it, and nothing tells them apart once they reconnect
-    lost: bool = False  # its history went without its robot asking
-    over_budget: bool = False  # and it went for the journals' size
-    received: StepName | None = None  # whose chunk its robot is known to have got, since it has sent something after it
-    unnamed: bool = False  # it ends with its owner
-    env_id: str | None = None  # of the last request that was accepted
-    turn: int = 0  # its owner's count of turns, at its last
-    gap: int = 0  # the most turns that have passed from one of its own to the next
-    finished: bool = False  # as it stood when its owner closed
-    leaving: Session | None = None  # evicted, and on its way to the disk
-    noted: set[str] = field(default_factory=set)  # what has been logged of its requests
+STARTED_OVER = "its robot started over"
+_GONE = "its file has gone; if the state folder was full, raise --state-budget"
 
 
 class SessionTable:
-    def __init__(self, capacity: int, budget: int) -> None:
-        self.capacity, self.budget = capacity, budget  # sessions, and the bytes of their journals
-        self.sessions: OrderedDict[str, Session] = OrderedDict()  # least recently used first
-        self.claims: OrderedDict[str, Claim] = OrderedDict()  # likewise
+    def __init__(self, capacity: int, budget: int, store: SessionStore | None, release: Callable[[str], None]) -> None:
+        """`release` is told of each episode whose blocks are no longer wanted."""
+        self.capacity, self.budget = capacity, budget  # sessions in memory, and the bytes of their journals
+        self.store, self.release = store, release
+        self.known: OrderedDict[str, Session] = OrderedDict()  # by key, least recently used first
+        self.in_memory: OrderedDict[str, Session] = OrderedDict()  # likewise
+        self.busy: set[Session] = set()  # those with a request
+        self.evictions: Counter[str] = Counter()  # by the flag of their bound
+        self.events = Events()
+        # Told of each session that leaves memory or the disk, and whether it can still go on from the disk.
+        self.on_end: Callable[[str, str, bool], None] = lambda key, why, on_disk: None
 
-    def put(self, key: str, session: Session) -> None:
-        self.sessions[key] = session
-        self.sessions.move_to_end(key)
-        claim = self.claim(key)
-        claim.lost, claim.over_budget, claim.leaving = False, False, None
-        session.used_at = time.monotonic()
+    def get(self, key: str) -> Session:
+        """Made if need be."""
+        session = self.known[key] = self.known.pop(key) if key in self.known else Session(key)
+        if len(self.known) > REMEMBERED_IDS + len(self.in_memory):
+            oldest = next(
+                other for other in self.known.values() if other is session or not (other.last or other.requests)
+            )
+            if oldest is not session and (owner := self.known.pop(oldest.key).owner):
+                owner.stepped.discard(oldest.key)
+        return session
 
-    def claim(self, key: str) -> Claim:
-        """The id's claim, made if need be."""
-        claim = self.claims.setdefault(key, Claim())
-        self.claims.move_to_end(key)
-        if len(self.claims) > REMEMBERED_IDS + len(self.sessions):
-            forgotten = next(other for other in self.claims if other not in self.sessions)
-            if owner := self.claims.pop(forgotten).owner:
-                owner.stepped.discard(forgotten)
-        return claim
-
-    def owner_of(self, key: str) -> SessionOwner | None:
-        return self.claims[key].owner if key in self.claims else None
-
-    def take_turn(self, key: str, owner: SessionOwner, continues: bool) -> None:
-        """Make it the owner's newest session. `continues` says that it runs a step after its first."""
-        claim = self.claim(key)
-        if claim.owner is not owner:
-            claim.owner, claim.turn, claim.gap = owner, owner.turns + 1, 0
-        if continues:
-            owner.lapped = max(owner.lapped, claim.turn)
-        if continues or claim.turn != owner.turns:
-            owner.turns += 1
-            claim.turn, claim.gap = owner.turns, max(claim.gap, owner.turns - claim.turn)
-        owner.note_step(key)
-
-    def standing(self, key: str) -> Standing:
-        """A connection runs at most as many episodes at once as there is room for sessions."""
-        claim = self.claims.get(key)
-        if claim is None or (owner := claim.owner) is None:
-            return Standing.FINISHED if claim and claim.finished else Standing.AWAY
-        idle, takes_turns = owner.turns - claim.turn, claim.gap > 1
-        if idle <= takes_turns * _MISSED_TURNS * claim.gap:
-            return Standing.RUNNING
-        finished = takes_turns or claim.turn < owner.lapped or idle >= self.capacity
-        return Standing.FINISHED if finished else Standing.DOUBTFUL
-
-    def disown(self, key: str) -> None:
-        """A claim that is left with nothing to say goes, so that finished episodes do not push out the others."""
-        if claim := self.claims.get(key):
-            claim.finished, claim.owner = self.standing(key) is Standing.FINISHED, None
-            if not (claim.shared or claim.lost or key in self.sessions):
-                del self.claims[key]
+    def tidy(self, session: Session) -> None:
+        """A record that has nothing left to say goes, so that finished episodes do not push out the others."""
+        if session.requests:
+            return
+        self.busy.discard(session)
+        if session.history is History.ON_DISK:  # it may have been read for a request that came to nothing
+            session.last = None
+        elif session.history is History.EMPTY and not (session.owner or session.shared):
+            self.known.pop(session.key, None)
 
     def journal_bytes(self) -> int:
-        return sum(session.journal.nbytes for session in self.sessions.values())
+        return sum(session.last.journal.nbytes for session in self.in_memory.values() if session.last)
 
-    def evict_excess(self, busy: Container[str], has_disk: bool) -> list[tuple[Session, bool]]:
-        """By last use, but running ones go last, and only to a disk. Busy ones never go, so both bounds can run over.
+    async def recall(self, session: Session, step: Step) -> None:
+        """Read its last chunk from the disk, if it may be there."""
+        if session.last or not (self.store and (step.session_id or session.history is History.ON_DISK)):
+            return
+        endings, last, loss = session.endings, None, _GONE if session.history is History.ON_DISK else None
+        try:
+            last = await self.store.load(session.key, step)
+        except Damaged as error:
+            loss = f"its file is damaged: {error}"
+        except NewerFormat as error:
+            newer = f"the stored session {step.session_id!r} is from a newer release: {error}; use another id"
+            raise Refusal(newer, "stored_format") from None
+        if session.last or session.endings != endings:  # meanwhile it could not be saved and came back, or was reset
+            return
+        if last:
+            session.history, session.last, session.shared = History.ON_DISK, last, session.shared or last.shared
+        elif loss:
+            session.leave_memory(History.LOST, loss)
 
-        Returns the sessions, each with whether it went for the budget and not for the count.
-        """
-        held, evicted = self.journal_bytes(), []
-        if len(self.sessions) <= self.capacity and held <= self.budget:
-            return []
-        running = {key for key in self.sessions if self.standing(key) is Standing.RUNNING}
-        movable = [key for key in self.sessions if key not in busy and (has_disk or key not in running)]
-        for key in sorted(movable, key=running.__contains__):
-            few_enough = len(self.sessions) <= self.capacity
-            if few_enough and held <= self.budget:
-                break
-            claim = self.claim(key)
-            claim.lost, claim.over_budget = True, few_enough
-            evicted.append((session := self.sessions.pop(key), few_enough))
-            held -= session.journal.nbytes
-        return evicted
+    def keep(self, session: Session, chunk: Chunk) -> None:
+        session.history, session.last, session.loss, session.used_at = History.IN_MEMORY, chunk, None, time.monotonic()
+        self.in_memory[session.key] = self.in_memory.pop(session.key, session)
+
+    async def save(self, session: Session, chunk: Chunk) -> None:
+        if self.store and session.named:
+            try:
+                self._note_dropped(await self.store.save(session.key, chunk, self.standing))
+            except asyncio.CancelledError:  # the write goes on, and the file must not be a step ahead of its robot
+                if session.last:
+                    self.store.save(session.key, session.last, self.standing)
+                else:
+                    self.store.delete(session.key)
+                raise
+
+    def unsaved(self) -> dict[str, Chunk]:
+        """The named sessions that may go on, and that a restart would lose."""
+        missing = (s for s in self.in_memory.values() if s.named and not self._is_saved(s))
+        return {s.key: s.last for s in missing if s.last and self.standing(s.key) > Standing.FINISHED}
+
+    def end(self, session: Session, why: str, lost: bool = False) -> asyncio.Future[bool] | None:
+        """Takes effect at once. The result, if any, is the deletion of the session's file."""
+        on_disk = session.history is History.ON_DISK or (self.store and self.store.holds(session.key))
+        if session.history is History.IN_MEMORY:
+            self._let_go(session, why, on_disk=False)
+        elif on_disk:
+            self.on_end(session.key, why, False)
+        session.leave_memory(*(History.LOST, why) if lost else (History.EMPTY, None))
+        session.endings += 1
+        return self.store.delete(session.key) if self.store and (session.named or on_disk) else None
+
+    def standing(self, key: str) -> Standing:
+        session = self.known.get(key) or Session(key)
+        return Standing.RUNNING if session.requests else session.standing(self.capacity)
+
+    def check_room(self, new: Session, owner: SessionOwner, named: bool) -> None:
+        """Refuse a new episode that could be held only at the cost of a running one."""
+
+        def stays_running(other: Session) -> bool:
+            gives_way = other is new or (other.owner is owner and other.gap <= 1)
+            return not gives_way and other.standing(self.capacity) is Standing.RUNNING
+
+        if new.standing(self.capacity) is Standing.RUNNING:  # it takes the place of its own last episode
+            return
+        has_disk = self.store is not None and not self.store.is_failing
+        if self.store and has_disk and self.store.has_room(s.key for s in self.known.values() if stays_running(s)):
+            return
+        held = [other for other in {*self.in_memory.values(), *self.busy} if stays_running(other)]
+        bounds = {
+            "--state-budget": has_disk and named,
+            "--max-sessions": len(held) >= self.capacity,
+            "--journal-budget": sum(other.last.journal.nbytes for other in held if other.last) >= self.budget,
+        }
+        if full := [flag for flag, is_full in bounds.items() if is_full]:
+            no_room = f"there is no room for a new episode beside the running ones, which fill {full[0]}"
+            raise Refusal(f"{no_room}; try again once one has ended, or raise that limit", "capacity")
+
+    def evict_excess(self) -> None:
+        """By last use, but running sessions go last, and only to a disk. Busy ones never go, even past a bound."""
+        held = self.journal_bytes()
+        if len(self.in_memory) <= self.capacity and held <= self.budget:
+            return
+        running = {s for s in self.in_memory.values() if s.standing(self.capacity) is Standing.RUNNING}
+        movable = [s for s in self.in_memory.values() if not s.requests and (self.store or s not in running)]
+        for session in sorted(movable, key=running.__contains__):
+            if session.last and (len(self.in_memory) > self.capacity or held > self.budget):
+                held -= session.last.journal.nbytes
+                self._evict(
+                    session,
+                    session.last,
+                    "--max-sessions" if len(self.in_memory) > self.capacity else "--journal-budget",
+                )
+
+    def _evict(self, session: Session, last: Chunk, bound: str) -> None:
+        on_disk = self._is_saved(session)
+        if self.store and not on_disk:
+            if on_disk := self.standing(session.key) > Standing.FINISHED:
+                self._move_to_disk(self.store, session, last)
+            else:
+                self.store.delete(session.key)  # of an earlier step
+        self._let_go(session, f"it made way under {bound}", on_disk)
+        session.leave_memory(*(History.ON_DISK, None) if on_disk else (History.LOST, f"it was evicted; raise {bound}"))
+        self.evictions[bound] += 1
+
+    def _move_to_disk(self, store: SessionStore, session: Session, last: Chunk) -> None:
+        """If it cannot be saved and is running, it comes back. The store keeps order, so that precedes any reading."""
+        endings = session.endings
+
+        def settle(saving: asyncio.Future[list[str]]) -> None:
+            failed = saving.cancelled() or saving.exception() is not None
+            self._note_dropped([] if failed else saving.result())
+            if session.endings != endings or (not failed and store.holds(session.key)):
+                return
+            if self.standing(session.key) is Standing.RUNNING:
+                self.keep(session, last)
+            else:
+                self.end(session, "it was evicted, and could not be saved", lost=True)
+
+        store.save(session.key, last, self.standing).add_done_callback(settle)
+
+    def _is_saved(self, session: Session) -> bool:
+        return self.store is not None and session.named and self.store.holds(session.key)
+
+    def _note_dropped(self, keys: list[str]) -> None:
+        for key in keys:
+            if key not in self.in_memory:
+                self.get(key).leave_memory(History.LOST, _GONE)
+                self.on_end(key, "it made way under --state-budget", False)
+
+    def _let_go(self, session: Session, why: str, on_disk: bool) -> None:
+        last = self.in_memory.pop(session.key).last
+        assert last
+        self.release(last.journal.episode)
+        self.on_end(session.key, why, on_disk)
+        if why != STARTED_OVER or last.journal.step > 1:  # which, with history off, is every request
+            where = "waits on disk" if on_disk else "has ended"
+            self.events.add("ended", f"{where} at step {last.journal.step}: {why}", last.session_id)

@@ -1,6 +1,5 @@
 """Reads and checks a checkpoint's four folders, without reading any weights."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -100,10 +99,6 @@ def _read_sizes(config: Section, text: Section, vae: Section) -> Sizes:
     heads, head_width = config.count("num_attention_heads"), config.count("attention_head_dim")
     if head_width // 3 % 2 or head_width % 2:
         config.fail("attention_head_dim", f"is {head_width}, which does not split into three parts of even width")
-    statistics = {key: vae.get(key, list) for key in ("latents_mean", "latents_std")}
-    for key, values in statistics.items():
-        if len(values) != 48 or not all(type(value) in (int, float) and math.isfinite(value) for value in values):
-            vae.fail(key, "is not a list of 48 numbers")
     return Sizes(
         TransformerSizes(
             dim=heads * head_width,
@@ -126,5 +121,5 @@ def _read_sizes(config: Section, text: Section, vae: Section) -> Sizes:
         VaeSizes(
             wan22=True, dim=vae.count("base_dim"), decoder_dim=vae.count("decoder_base_dim", vae.count("base_dim"))
         ),
-        *map(tuple, statistics.values()),
+        *(vae.numbers(key, 48) for key in ("latents_mean", "latents_std")),
     )

@@ -33,7 +33,11 @@ def remembered_steps(journal: Arrays) -> list[int]:
 def after_step(journal: Arrays, inputs: Arrays, latents: np.ndarray) -> Arrays:
     """`latents` are those of the chunk that the step committed, or of the first picture."""
     step = next_chunk(journal)
-    added = {f"latents.{step - 1}": latents, f"actions.{step - 1}": inputs["actions"]} if step else {"first": latents}
+    added = (
+        {f"latents.{step - 1}": latents, f"actions.{step - 1}": inputs["actions"]}
+        if step
+        else {"first": latents, "tokens": inputs["tokens"]}
+    )
     added |= {f"pictures.{step}.{camera}": clip for camera, clip in enumerate(cameras_of(inputs)) if len(clip)}
     grown = {**journal, **added}
 

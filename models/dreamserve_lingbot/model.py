@@ -95,7 +95,8 @@ class LingBot(Model):
             video_times = transformer.video.sinusoids(video.timesteps).to(self._device)
             action_times = transformer.actions.sinusoids(actions.timesteps).to(self._device)
         with lease.stage("text"):
-            text = torch.stack([self.network.text.cached(journal["tokens"]).to(self._device), self._negative])
+            tokens = (journal if chunk else request.inputs)["tokens"]
+            text = torch.stack([self.network.text.cached(tokens).to(self._device), self._negative])
         with lease.stage("context"):
             self.passes.set_text(text)
             times = transformer.video.embed_times(video_times), transformer.actions.embed_times(action_times)

@@ -62,7 +62,7 @@ def random_lingbot(options: ModelOptions) -> Policy:
 
 class LingBotPolicy(Policy):
     supports = frozenset({"embodiment", "tokenizer", "base", "noise", "layers", "attention", "fp8"})
-    quick_sampling = _QUICK
+    long_window, quick_sampling = True, _QUICK
     # Commits have both branches, so these are the passes that the defaults may never meet.
     warm_up_sampling = ({**_QUICK, "video_exec_step": -1, "guidance_scale": 1.0, "action_guidance_scale": 1.0},)
 
@@ -96,15 +96,12 @@ class LingBotPolicy(Policy):
             contiguous=True,
         )
 
-    def begin(self, prompt: str, adapter: Adapter) -> Arrays:
-        return {"tokens": token_ids(prompt, self.spec.tokenize)}
-
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
         clips = map(_smaller_form, observation.frames, self.embodiment.tiles)
         inputs = {f"pictures.{camera}": clip for camera, clip in enumerate(clips)}
-        if observation.executed is not None:
-            inputs["actions"] = self.embodiment.normalize(observation.executed)
-        return inputs
+        if observation.executed is None:
+            return inputs | {"tokens": token_ids(observation.prompt, self.spec.tokenize)}
+        return inputs | {"actions": self.embodiment.normalize(observation.executed)}
 
     def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
         chunk = journals.next_chunk(journal)
@@ -129,8 +126,7 @@ class LingBotPolicy(Policy):
     def _log_robot(self) -> None:
         embodiment = self.embodiment
         cameras = ", ".join(f"{tile.camera} at {tile.height}x{tile.width}" for tile in embodiment.tiles)
-        ends = np.array([[-1.0], [1.0]]).repeat(len(embodiment.low), 1)
-        low, high = embodiment.denormalize(ends).round(4).tolist()
+        low, high = embodiment.robot.action_ranges.round(4).tolist()
         log.info("%s: the cameras are %s", embodiment.name, cameras)
         log.info(
             "%s: channels %s are scaled to %s .. %s, and not clipped", embodiment.name, embodiment.channels, low, high

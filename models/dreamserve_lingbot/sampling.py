@@ -24,7 +24,7 @@ def read_recipe(settings: Section) -> Recipe:
         "action_guidance_scale": scale,
     }
     for name, parameter in recipe.items():
-        value = settings.get(name, object)
+        value = settings.get(name, float if "scale" in name else int)
         try:
             recipe[name] = replace(parameter, default=parameter.parse(value))
         except ValueError:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn
+
+from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.errors import StartupError
-
-T = TypeVar("T")
+from dreamserve.errors import StartupError, complaint
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,25 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        value: Any = self.values[key] if key in self else default
-        if value is None:
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """`kind` is any type that pydantic knows."""
+        if (value := self.values[key] if key in self else default) is None:
             self.fail(key, "is missing")
-        if kind is float and type(value) is int:
-            value = float(value)
-        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-            self.fail(key, f"is {value!r:.80}; expected {kind.__name__}")
-        return value
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            self.fail(key, complaint(error))
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = self.get(key, int, default)
-        if value < 1:
-            self.fail(key, f"is {value}; expected 1 or more")
-        return value
+        return self.get(key, PositiveInt, default)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        return self.get(key, Annotated[tuple[FiniteFloat, ...], Field(min_length=length, max_length=length)])
+
+    def distinct(self, key: str, kind: Any) -> list[Any]:
+        if not 0 < len(values := self.get(key, list[kind])) == len(set(values)):
+            self.fail(key, f"is {values!r:.80}; expected a list of distinct values")
+        return values
 
     def require(self, **supported: Any) -> None:
         """Stop at a setting that would change the computation in a way that is not implemented."""

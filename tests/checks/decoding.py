@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.openpi import read_request
+from dreamserve.protocol.dialects import read_request
 from tests.support.checkpoints import open_model
 from tests.support.episodes import DROID, LEFT, RIGHT, WRIST, episode
 

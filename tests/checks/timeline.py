@@ -14,9 +14,9 @@ import numpy as np
 
 from dreamserve.page.timeline import MAX_BYTES, MAX_STEPS, Timeline
 from dreamserve.policy import ModelOptions
-from dreamserve.protocol import openpi
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.dialects import read_request
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
@@ -26,18 +26,16 @@ from tests.support.episodes import LEFT, REFERENCE, RIGHT, WRIST, episode
 TARGET_MS, ROBOTS, EPISODE_STEPS = 2.0, 32, 20
 
 
-async def keep_steps(request, robot, count):
+async def keep_steps(request, count):
     """Returns the timeline, the event loop's milliseconds for each step, and the mean of all threads'."""
     timeline, owners, on_loop, total = Timeline(Events()), [SessionOwner() for _ in range(ROBOTS)], [], 0.0
     for number in range(count):
         turn, index = divmod(number, ROBOTS)
         session_id, step = f"arm-{index}-{turn // EPISODE_STEPS}", turn % EPISODE_STEPS + 1
         own = replace(request, picture=replace(request.picture, pixels=request.picture.pixels.copy(order="K")))
-        result = StepResult(
-            Journal("", step=step), np.zeros((24, 8), np.float32), 1, "kept", 1.0, session_id=session_id
-        )
+        result = Chunk(Journal("", step=step), np.zeros((24, 8), np.float32), 1, "kept", 1.0, session_id=session_id)
         start, all_start = time.thread_time(), time.process_time()
-        timeline.keep(owners[index], own, result, robot, 1.0)
+        timeline.keep(owners[index], replace(result, step=own), 1.0)
         if step == EPISODE_STEPS:
             timeline.note_end(key_of(session_id), "its robot reset it")
         on_loop.append(1000 * (time.thread_time() - start))
@@ -49,11 +47,11 @@ async def keep_steps(request, robot, count):
 
 def main():
     policy, name = random_14b(ModelOptions(layers=1)), "footage" if REFERENCE.is_dir() else "chunks"
-    observation, robot = episode(name).requests[0], policy.robots[None]
+    observation = episode(name).requests[0]
     noise = {key: np.random.default_rng(0).integers(0, 256, (180, 320, 3), np.uint8) for key in (LEFT, RIGHT, WRIST)}
-    filmed, noisy = (openpi.read_request(pack(each), policy)[0] for each in (observation, observation | noise))
+    filmed, noisy = (read_request(pack(each), policy)[0] for each in (observation, observation | noise))
 
-    timeline, on_loop, in_all = asyncio.run(keep_steps(filmed, robot, 2 * MAX_STEPS))
+    timeline, on_loop, in_all = asyncio.run(keep_steps(filmed, 2 * MAX_STEPS))
     print(
         f"pictures of {filmed.picture.pixels.shape} ({name}), n={len(on_loop)}: "
         f"{mean(on_loop):.3f} ms before the reply (p99 {quantiles(on_loop, n=100)[-1]:.3f}), "
@@ -61,7 +59,7 @@ def main():
         f"{len(timeline.steps)} steps kept in {timeline.nbytes / 2**20:.0f} MiB"
     )
     tracemalloc.start()
-    timeline = asyncio.run(keep_steps(noisy, robot, MAX_STEPS))[0]
+    timeline = asyncio.run(keep_steps(noisy, MAX_STEPS))[0]
     held, peak = tracemalloc.get_traced_memory()
     print(
         f"noise, which compresses worst: {len(timeline.steps)} steps kept; {held / 2**20:.1f} MiB allocated, and "

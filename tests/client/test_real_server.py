@@ -10,11 +10,11 @@ import pytest
 
 import dreamserve
 from dreamserve.loading.families import open_model
+from dreamserve.robot import stored_robot
 from dreamserve_client import HistoryLost, Refused, RemotePolicy, Unauthorized, UnsafeAction, run_episode
 from dreamserve_client.background import in_background
 from dreamserve_client.robot import Robot
 from tests.support.episodes import CHECKPOINTS, DROID, JOINTS, LEFT, RIGHT, ROOT, WRIST, drawn_frame, episode
-from tests.support.lingbot import SMALL, TINY
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, make_config, serve_process, serving, wait_for
 
@@ -91,17 +91,13 @@ def test_infer_gives_the_recorded_actions_and_reset_ends_the_episode(droid, chun
         assert sessions[0]["id"] not in ids_on(droid)
         fresh = chunks.check(0, policy.infer(chunks.requests[0]))["session"]["id"]
         droid.json(f"/v1/sessions/{fresh}", "DELETE")
-        with pytest.raises(HistoryLost, match="'lost'"):
+        with pytest.raises(HistoryLost, match="an operator ended it"):
             policy.infer(chunks.requests[0] | QUICK)
 
 
-def test_it_gives_the_handshake_and_refuses_the_other_dialect_by_name(droid, serve):
-    with RemotePolicy(droid.url) as policy, droid.robot() as robot:
+def test_it_gives_the_handshake(hashing):
+    with RemotePolicy(hashing.url) as policy, hashing.robot() as robot:
         assert policy.get_server_metadata() == robot.handshake
-    server = serve(TINY, embodiment=SMALL)
-    with pytest.raises(Refused, match="LingBot-VA's dialect"):
-        RemotePolicy(server.url)
-    wait_for(lambda: server.status()["connections"] == 0)
 
 
 def test_environments_wait_in_the_queue_together_and_each_has_its_own_history(serve, chunks):
@@ -191,7 +187,7 @@ def test_a_restart_without_a_state_dir_ends_the_episode():
             first.stop()
             stack.enter_context(serving(DROID, port=first.url.rpartition(":")[2]))
 
-        with Watched(first.url) as policy, pytest.raises(HistoryLost, match="--state-dir"):
+        with Watched(first.url) as policy, pytest.raises(HistoryLost, match="--state-dir none"):
             run_episode(policy, arm := Arm({24: restart}), "wave", 48, **NO_LIMITS)
     assert len(arm.rows) == 24
 
@@ -201,7 +197,10 @@ def test_each_action_column_is_compared_with_the_state_that_the_model_means(name
     served = open_model(make_config(CHECKPOINTS / name), dry=True).policy.robots[None]
     state = {field.key: 100 * number + np.arange(field.width) for number, field in enumerate(served.state)}
     expected = [state[field.state_key] if field.state_key else [np.nan] * field.width for field in served.actions]
-    np.testing.assert_array_equal(Robot(served.describe()).pose(state), np.concatenate(expected))
+    np.testing.assert_array_equal(Robot.from_description(served.describe()).pose(state), np.concatenate(expected))
+    older = served.describe()
+    del older["actions"]["fields"]  # as in stored recordings and evaluations
+    assert stored_robot(older).actions == served.actions
     assert [field.name for field in served.actions if not field.state_key] == unreported
 
 

@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from dreamserve.loading.families import open_policy
 from dreamserve.planning.dry_run import count_work
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.sessions import journal_file
-from dreamserve.sessions.journal_file import SavedSession
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.network import Network
 from tests.support.checkpoints import write_hollow_shard
@@ -25,8 +24,8 @@ from tests.support.dry_run import DryRun, DryRunError, count_window
 from tests.support.episodes import DROID, REFERENCE, needs_reference
 
 BFLOAT16 = Placement(torch.device("meta"), torch.bfloat16)
-FP8 = Placement(torch.device("meta"), torch.bfloat16, fp8=True)
-NVFP4 = Placement(torch.device("meta"), torch.bfloat16, nvfp4=True)
+FP8 = Placement(torch.device("meta"), torch.bfloat16, quantization="fp8")
+NVFP4 = Placement(torch.device("meta"), torch.bfloat16, quantization="nvfp4")
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +115,8 @@ def test_a_sessions_file_takes_at_most_8_mb(monkeypatch):
 
     def measured_step(model, journal, request, lease):
         outcome = step(model, journal, request, lease)
-        result = StepResult(Journal("", outcome.journal), np.zeros((24, 8), np.float32), 1, "kept", 0.0)
-        sizes.append(len(journal_file.encode(SavedSession(replace(result, session_id="x" * 256), (), ""))))
+        result = Chunk(Journal("", outcome.journal), np.zeros((24, 8), np.float32), 1, "kept", 0.0)
+        sizes.append(len(journal_file.encode(replace(result, session_id="x" * 256))))
         return outcome
 
     monkeypatch.setattr(DreamZero, "step", measured_step)

@@ -75,7 +75,7 @@ def test_a_wrong_flag(refusal, tmp_path, flags, said):
 def test_a_flag_that_cannot_be_parsed(flag, capsys):
     with pytest.raises(SystemExit):
         evaluate("dataset", "ws://127.0.0.1:1", flag)
-    assert f"{flag.partition('=')[2]!r} is not" in capsys.readouterr().err
+    assert f"is {flag.partition('=')[2]!r}; expected" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -172,12 +172,6 @@ def test_doubts_about_units_that_refuse_nothing(serve, hashing, tmp_path, caplog
     joints, gripper = robots[None].state
     monkeypatch.setitem(robots, None, replace(robots[None], state=(joints, replace(gripper, high=(100.0,)))))
     assert "gripper_position stays within" in doubts(server, dict)
-
-
-def test_a_server_of_another_dialect(refusal, serve_echo, demos, monkeypatch):
-    robots = (server := serve_echo()).engine.policy.robots
-    monkeypatch.setitem(robots, None, replace(robots[None], dialect="lingbot", fps=0))
-    assert "speak the 'lingbot' dialect" in refusal(demos, server=server)
 
 
 def test_servers_that_cannot_be_evaluated(serve_echo, demos, monkeypatch):

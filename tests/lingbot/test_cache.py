@@ -40,7 +40,7 @@ def rebuilt_step(runner, before, request):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 15, 17])
 def test_a_rebuild_changes_no_bit_before_or_after_pictures_are_forgotten(runner, alone, chunk):
-    request = model_requests(runner.policy, sliding(), **FEW)[1][chunk]
+    request = model_requests(runner.policy, sliding(), **FEW)[chunk]
     runner.kv_cache.keys[0].data.normal_()
     np.testing.assert_array_equal(rebuilt_step(runner, alone[chunk - 1], request).actions, alone[chunk].actions)
 
@@ -59,14 +59,14 @@ def test_the_journal_keeps_the_pictures_that_matter_and_no_more(runner, alone):
         for name, array in arrays.items()
         if not name.startswith(tuple(f"pictures.{n}." for n in range(3, 13)))
     }
-    request = model_requests(runner.policy, sliding(), **FEW)[1][17]
+    request = model_requests(runner.policy, sliding(), **FEW)[17]
     without = rebuilt_step(runner, replace(alone[16], journal=replace(alone[16].journal, arrays=fewer)), request)
     assert not np.array_equal(without.actions, alone[17].actions)
 
 
 def test_a_step_that_gives_way_at_any_pass_leaves_its_history_whole(runner, alone):
-    arrays, requests = model_requests(runner.policy, sliding(), **FEW)
-    journal, interruptions = Journal(runner.model.identities[None], arrays), 0
+    requests = model_requests(runner.policy, sliding(), **FEW)
+    journal, interruptions = Journal(runner.model.identities[None]), 0
     for chunk, request in enumerate(requests[:6]):
         need = block_need(runner.policy, journal.arrays, request, 1)
         for patience in range(100):
@@ -96,8 +96,8 @@ def test_robots_that_take_turns_attend_in_the_pool_and_get_the_same_bits(runner,
         return attend(queries, keys, values, heads)
 
     monkeypatch.setattr(transformer, "attend", watched)
-    arrays, requests = model_requests(runner.policy, sliding(), **FEW)
-    robots = [Journal(runner.model.identities[None], arrays) for _ in range(2)]
+    requests = model_requests(runner.policy, sliding(), **FEW)
+    robots = [Journal(runner.model.identities[None]) for _ in range(2)]
     for turn in range(6):
         for robot, chunk in enumerate((turn, turn - 2)):
             if chunk >= 0:
@@ -111,7 +111,7 @@ def test_robots_that_take_turns_attend_in_the_pool_and_get_the_same_bits(runner,
 def test_sampling_may_change_between_chunks_and_leaves_nothing_behind(runner, alone):
     other = {"num_inference_steps": 3, "guidance_scale": 1, "action_guidance_scale": 2, "seed": 5}
     before = run_steps(runner, sliding(), 4, **FEW | other)[-1]
-    result = run_step(runner, before.journal, model_requests(runner.policy, sliding(), **FEW)[1][4])
+    result = run_step(runner, before.journal, model_requests(runner.policy, sliding(), **FEW)[4])
     np.testing.assert_array_equal(result.actions, alone[4].actions)
 
 

@@ -11,7 +11,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from websockets.exceptions import InvalidStatus
 
 from dreamserve.errors import Refusal, StartupError
-from dreamserve.protocol import lingbot
+from dreamserve.protocol.dialects import read_request
 from dreamserve.sessions.ids import key_of
 from dreamserve_lingbot.robot import embodiment
 from tests.support.episodes import ROOT
@@ -120,7 +120,7 @@ def test_a_new_connection_may_send_each_message_again(server):
                 if message is PREDICTION:
                     assert RUN.check(chunk, reply)["session"]["step"] == chunk + 1
     after = server.status()["steps"]
-    assert [after[kind] - steps[kind] for kind in ("new", "rebuilt", "retried")] == [1, 2, 6]
+    assert [after[kind] - steps[kind] for kind in ("new", "rebuilt", "retried")] == [1, 2, 3]
 
 
 def test_a_commit_and_its_prediction_may_be_sent_again_together(server):
@@ -153,7 +153,7 @@ def test_once_two_robots_have_been_seen_under_an_id_neither_resumes_the_others_e
     RUN.play(second.ask, [0], **keys)
     assert "another live connection" in (said := server.robot().refused(FIRST | keys)) and "lost" not in said
     second.close()
-    wait_for(lambda: not server.engine.sessions.is_connected(key_of("seen twice")))
+    wait_for(lambda: not server.engine.sessions.table.known[key_of("seen twice")].owner)
     assert "two robots have used its id" in server.robot().refused(FIRST | keys)
 
 
@@ -246,7 +246,19 @@ ANYTHING = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from([*VIEW, "nd", "__ndarray__"]), inner),
     max_leaves=8,
 )
-KEYS = ["reset", "prompt", "compute_kv_cache", "obs", "state", "session_id", "env_id", "seed", "sampling_params"]
+KEYS = [
+    "reset",
+    "prompt",
+    "compute_kv_cache",
+    "obs",
+    "state",
+    "session_id",
+    "env_id",
+    "seed",
+    "sampling_params",
+    "step_index",
+    "executed",
+]
 
 
 @settings(max_examples=150)
@@ -254,7 +266,7 @@ KEYS = ["reset", "prompt", "compute_kv_cache", "obs", "state", "session_id", "en
 def test_any_message_gives_a_request_or_a_refusal(server, kind, changes):
     message = (RESET, PREDICTION, FIRST)[kind]
     try:
-        _, form = lingbot.read_request(openpi.packb(message | changes), server.engine.policy)
+        _, form = read_request(openpi.packb(message | changes), server.engine.policy)
     except Refusal as refusal:
         assert "expected" in str(refusal)
     else:

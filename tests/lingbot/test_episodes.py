@@ -9,6 +9,7 @@ from dreamserve_lingbot.cache import Cache
 from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_lingbot.sampling import action_schedule, video_schedule
 from dreamserve_wan.history import by_branch
+from dreamserve_wan.prompts import token_ids
 from tests.support.episodes import DATA
 from tests.support.lingbot import SMALL, TINY, TOLERANCE, recorded, sliding
 
@@ -99,7 +100,7 @@ def test_the_stages(serve, monkeypatch):
     # Upstream ends with a pass at 0, whose keys and values nothing reads.
     ours["actions.timesteps"] = torch.tensor([*action_schedule(sampling, embodiment.action_shift).timesteps, 0])
     for prefix, prompt in (("", run.reset["prompt"]), ("negative_", "")):
-        tokens = runner.policy.begin(prompt, None)["tokens"]
+        tokens = token_ids(prompt, runner.policy.spec.tokenize)
         with torch.inference_mode():
             ours |= {
                 f"{prefix}token_ids": torch.tensor(tokens),

@@ -14,6 +14,8 @@ from tests.support.checkpoints import make_runner, open_model
 from tests.support.lingbot import SMALL, TINY, sliding
 
 SETTINGS = json.loads(SMALL.read_text())
+AS_TYPED = {"action_dim": "30", "action_norm_method": "QUANTILES", "guidance_scale": "5", "attn_window": 6.0}
+AS_TYPED["used_action_channel_ids"] = [float(channel) for channel in SETTINGS["used_action_channel_ids"]]
 IDENTITY = "40462b7dcc3a23464b068794c3964ab741c51051593ee7ba8efeb95f9c96df92"
 
 
@@ -135,10 +137,11 @@ def test_upstreams_four_robots():
             "robot.yml",
             yaml.safe_dump(SETTINGS).replace("snr_shift: 5.0", "snr_shift: 5e0").replace("\n", "\r\n").encode(),
         ),
+        ("robot.json", json.dumps(SETTINGS | AS_TYPED).encode()),
         ("robot.JSON", json.dumps(SETTINGS, indent="\t").encode("utf-8-sig")),
         ("robot.json", json.dumps(SETTINGS, indent="\t").encode("utf-16")),
     ],
-    ids=["yaml", "exponent", "tabs", "utf-16"],
+    ids=["yaml", "exponent", "as typed", "tabs", "utf-16"],
 )
 def test_a_robots_file_as_people_save_it(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -165,7 +168,9 @@ def test_a_robots_file_as_people_save_it(tmp_path, name, content):
         ("norm_stat", {"q01": [-1] * 16 + [0] * 14, "q99": [1] * 16 + [0] * 14}),
         ("snr_shift", 0),
         ("video_exec_step", 0),
-        ("guidance_scale", "5"),
+        ("guidance_scale", "five"),
+        ("action_names", ["one"]),
+        ("fps", 0),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -6,12 +6,11 @@ import pytest
 from PIL import Image
 
 import dreamserve
-from dreamserve.cli.replay import replay
 from dreamserve.errors import StartupError
 from dreamserve.recording.format import open_recording
 from tests.support.episodes import DATA
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
-from tests.support.servers import serving, wait_for
+from tests.support.servers import replay, serving, wait_for
 
 RUN = sliding()
 
@@ -44,33 +43,33 @@ def test_a_recording_holds_the_reset_and_each_step_with_the_episodes_prompt_and_
 
 
 def test_replay_finds_no_difference_and_leaves_nothing_behind(server, serve, capsys):
-    assert replay(server.folder, server.url, None, 0.0, None) == 0
+    assert replay(server.folder, server.url, 0.0, None) == 0
     assert "steps: 3; largest difference: 0;" in capsys.readouterr().out
     wait_for(lambda: server.status()["sessions"]["count"] == 0)
     assert server.status()["recording"]["written"] == 3
 
     other = serve(TINY, embodiment=SMALL, sampling=["guidance_scale=2"])
-    assert replay(server.folder, other.url, None, 1e-4, None) == 1
+    assert replay(server.folder, other.url, 1e-4, None) == 1
 
 
 def test_a_recording_of_format_2_replays(server, capsys):
-    assert replay(DATA / "format-2" / "lingbot.msgpack", server.url, None, 1e-4, None) == 0
+    assert replay(DATA / "format-2" / "lingbot.msgpack", server.url, 1e-4, None) == 0
     assert "steps: 2;" in capsys.readouterr().out
 
 
 def test_an_episode_without_its_reset_or_for_the_other_dialect_is_not_compared(server, droid, tmp_path, capsys):
     with pytest.raises(StartupError, match=r"no step could be compared.*is unknown"):
-        replay(server.folder, droid.url, None, 1e-4, None)
+        replay(server.folder, droid.url, 1e-4, None)
     reset, first = (entry.place for entry in open_recording(server.folder)[0].entries[:2])
     content = reset.file.read_bytes()
     (tmp_path / "x.msgpack").write_bytes(content[: reset.offset] + content[first.offset :])
     with pytest.raises(StartupError, match="no step could be compared"):
-        replay(tmp_path, server.url, None, 1e-4, None)
+        replay(tmp_path, server.url, 1e-4, None)
     assert "its reset is not in the recording" in capsys.readouterr().out
 
 
 def test_the_video_has_every_picture_once(server, tmp_path):
-    assert replay(server.folder, None, None, 0.0, tmp_path / "episode.mp4") == 0
+    assert replay(server.folder, None, 0.0, tmp_path / "episode.mp4") == 0
     with av.open(tmp_path / "episode.mp4") as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     assert len(frames) == 1 + 4 + 8
@@ -84,4 +83,4 @@ def test_the_video_has_every_picture_once(server, tmp_path):
 def test_a_policy_in_this_process_records_too(server, tmp_path):
     with dreamserve.load(TINY, embodiment=str(SMALL), device="cpu", record=tmp_path) as policy:
         RUN.play(policy.infer, range(2))
-    assert replay(tmp_path, server.url, None, 0.0, None) == 0
+    assert replay(tmp_path, server.url, 0.0, None) == 0

@@ -12,8 +12,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from dreamserve.page import timeline
 from dreamserve.page.timeline import Timeline
-from dreamserve.policy import Picture, Request
-from dreamserve.protocol.step import Journal, StepRequest, StepResult
+from dreamserve.policy import Picture
+from dreamserve.protocol.step import Chunk, Journal, Step
 from dreamserve.robot import ActionField, Robot
 from dreamserve.server import lifecycle
 from dreamserve.sessions import events
@@ -29,9 +29,9 @@ BROWSER = {"User-Agent": "Mozilla/5.0", "Accept": "text/html,*/*;q=0.8"}
 
 def keep(kept, session_id, pixels=None, owner=None, env_id=None, total_ms=1.0):
     picture = None if pixels is None else Picture(pixels, ())
-    request = StepRequest(session_id, env_id, False, "normal", Request({}, {}), False, b"", picture=picture)
-    result = StepResult(Journal("model", step=1), np.zeros((4, 2), np.float32), 1, "new", 1.0, session_id=session_id)
-    return kept.keep(owner or SessionOwner(), request, result, ARM, total_ms)
+    step = Step(ARM, session_id=session_id, env_id=env_id, picture=picture)
+    chunk = Chunk(Journal("model", step=1), np.zeros((4, 2)), 1, "new", 1.0, step=step, session_id=session_id)
+    return kept.keep(owner or SessionOwner(), chunk, total_ms)
 
 
 def listed(server):

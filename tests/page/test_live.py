@@ -328,7 +328,7 @@ def test_the_banners_of_a_failed_step_the_state_folder_and_the_recorder(serve, t
 def test_a_robot_that_commits(serve, tab):
     server, run = serve(TINY, embodiment=SMALL), sliding()
     tab.open(server)
-    expect(tab("#example")).to_contain_text("lingbot_client.py")
+    expect(tab("#example")).to_contain_text("any_robot_client.py")
     robot = server.robot()
     expect(tab("#no-steps")).to_be_visible()
     robot.ask(run.reset | QUICK)

@@ -33,7 +33,7 @@ def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks)
     plain = control.ask(chunks.requests[1] | {"session_id": "b"})
     assert reply["actions"].tobytes() == plain["actions"].tobytes()
     assert "video" not in reply
-    assert not any(step.video for step in kept(server, "b").steps)
+    assert not any(step.entry.video for step in kept(server, "b").steps)
 
     while not held:
         tab.after_two_polls()
@@ -44,7 +44,7 @@ def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks)
     expect(tab("#video")).to_have_js_property("videoHeight", 64)
     expect(tab("#predict")).to_be_enabled()
     chunks.play(watched, [2], session_id="a")
-    assert [bool(step.video) for step in kept(server, "a").steps] == [False, True, False]
+    assert [bool(step.entry.video) for step in kept(server, "a").steps] == [False, True, False]
     assert not kept(server, "a").prediction
 
     tab("#sessions li").last.click()
@@ -55,7 +55,7 @@ def test_video_is_predicted_on_request_and_changes_no_action(serve, tab, chunks)
 def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_cancelled(quick, tab):
     take_step(robot := quick.robot(), "stopped", 50)
     track, note = kept(quick, "stopped"), tab("#predict-note")
-    quick.engine.sessions.table.sessions[track.key].used_at -= 90
+    quick.engine.sessions.table.in_memory[track.key].used_at -= 90
     tab.open(quick, "stopped")
     tab("#predict").click()
     expect(note).to_contain_text("has taken no step for 1 min")

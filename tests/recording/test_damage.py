@@ -6,12 +6,11 @@ import shutil
 import msgpack
 import pytest
 
-from dreamserve.cli.replay import replay
 from dreamserve.errors import StartupError
-from dreamserve.recording.cameras import read_clips
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import RecordingFile, open_recording
 from tests.support.episodes import DATA
+from tests.support.servers import replay
 
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
 FORMAT_2 = DATA / "format-2" / "droid.msgpack"  # two steps and a refusal
@@ -56,7 +55,7 @@ def test_a_wrong_length_fails_a_replay(tmp_path, droid, capsys):
     content = FORMAT_2.read_bytes()
     length = content.index(b"\xa7request", open_recording(FORMAT_2)[0].entries[1].place.offset) + 9
     (tmp_path / "x.msgpack").write_bytes(flipped(content, 8 * length + 6))
-    assert replay(tmp_path, droid.url, None, 1e-4, None) == 1 and "damaged files: 1" in capsys.readouterr().out
+    assert replay(tmp_path, droid.url, 1e-4, None) == 1 and "damaged files: 1" in capsys.readouterr().out
 
 
 def test_in_format_1_a_flipped_bit_gives_at_worst_a_message(tmp_path):
@@ -65,7 +64,7 @@ def test_in_format_1_a_flipped_bit_gives_at_worst_a_message(tmp_path):
         file.write_bytes(flipped(content, bit))
         try:
             for entry in open_recording(file, noticed.append)[0].entries[:1]:
-                read_clips(entry, entry.content())
+                entry.content().clips()
         except StartupError as error:
             noticed.append(error)
     assert len(noticed) > 20
@@ -94,7 +93,7 @@ def test_damaged_files_do_not_stop_the_folder(tmp_path, droid, capsys):
     (tmp_path / "e.msgpack").write_bytes(b"".join(map(sealed, refused)))
     shutil.copy(FORMAT_1, tmp_path / "f.msgpack")
 
-    assert replay(tmp_path, droid.url, None, 1e-4, None) == 1
+    assert replay(tmp_path, droid.url, 1e-4, None) == 1
     printed, errors = capsys.readouterr()
     assert [line.split("/")[-1][:9] for line in errors.splitlines()] == ["a.msgpack", "b.msgpack"]
     assert all(line in printed for line in ("ok   b.msgpack", "FAIL e.msgpack", "ok   f.msgpack", "'adapter' is"))
@@ -107,7 +106,7 @@ def test_an_episodes_files_go_by_step_and_not_by_the_clock(tmp_path, droid, caps
     (tmp_path / "2.msgpack").write_bytes(b"".join(map(sealed, [header, first, forgotten])))
     (tmp_path / "1.msgpack").write_bytes(b"".join(map(sealed, [header, second | {"time": first["time"] - 3600}])))
     assert [file.name for file in open_recording(tmp_path)[0].files] == ["2.msgpack", "1.msgpack"]
-    assert replay(tmp_path, droid.url, None, 1e-4, None) == 0 and "steps: 2;" in capsys.readouterr().out
+    assert replay(tmp_path, droid.url, 1e-4, None) == 0 and "steps: 2;" in capsys.readouterr().out
 
 
 def test_each_damaged_step_costs_only_itself(tmp_path):

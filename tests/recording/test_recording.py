@@ -11,24 +11,19 @@ import numpy as np
 import pytest
 from openpi_client import msgpack_numpy as openpi
 
-from dreamserve.cli import replay as replay_command
 from dreamserve.errors import StartupError
 from dreamserve.recording import recorder
 from dreamserve.recording.format import open_recording
 from dreamserve.sessions.folder import Folder
 from tests.support.episodes import CHECKPOINTS, DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST, episode
 from tests.support.robots import PATIENCE
-from tests.support.servers import Gate, run_command, serving, wait_for
+from tests.support.servers import Gate, replay, run_command, serving, wait_for
 
 CHUNKS = episode("chunks")
 (FORMAT_1,) = (DATA / "format-1").glob("*.msgpack")
 FORMAT_2 = DATA / "format-2" / "droid.msgpack"
 
 pytestmark = pytest.mark.real_model
-
-
-def replay(recording, url=None, tolerance=0.0, video=None, **options):
-    return replay_command.replay(recording, url, None, tolerance, video, **options)
 
 
 def kinds(folder):

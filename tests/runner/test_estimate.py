@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.loading.families import open_model
 from dreamserve.planning import dry_run, machine
@@ -22,7 +21,7 @@ from dreamserve.planning.plan import make_plan
 from dreamserve.runner import start
 from tests.support.episodes import DROID
 from tests.support.lingbot import SMALL, TINY
-from tests.support.servers import make_config
+from tests.support.servers import make_config, print_plan
 
 GIB = 1 << 30
 FEW_STEPS = ["num_inference_steps=2", "action_num_inference_steps=4"]

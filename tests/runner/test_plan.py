@@ -3,7 +3,6 @@ import json
 import pytest
 import torch
 
-from dreamserve.cli.plan import plan as print_plan
 from dreamserve.errors import StartupError
 from dreamserve.planning.machine import Machine, imagined_gpus
 from dreamserve.planning.plan import make_plan
@@ -11,7 +10,7 @@ from dreamserve.policy import BlockNeed
 from dreamserve_dreamzero.checkpoint.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference
-from tests.support.servers import make_config, run_forked
+from tests.support.servers import make_config, print_plan, run_forked
 
 GIB = 1 << 30
 

@@ -154,7 +154,7 @@ def test_nothing_is_freed_under_a_running_step(serve, chunks, event):
 
     server.hang_up(queued)
     robot.close()
-    wait_for(lambda: not any(claim.owner for claim in server.engine.sessions.table.claims.values()))
+    wait_for(lambda: not any(session.owner for session in server.engine.sessions.table.known.values()))
     if event == "reset":
         server.robot().reset(session_id="arm")
     assert list(server.engine.backend.runner.pool.state().held.values()) == [gate.leases[-1]]

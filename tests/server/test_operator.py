@@ -21,7 +21,7 @@ def test_sessions_are_listed_and_ended(serve, chunks):
     for path, code in (("/unknown", 404), ("/", 404), ("", 422), ("?idle_seconds=-1", 422), ("?idle_seconds=nan", 422)):
         assert server.http(f"/v1/sessions{path}", "DELETE")[0] == code
     assert server.json("/v1/sessions?idle_seconds=3600", "DELETE") == {"ended": []}
-    next(iter(server.engine.sessions.table.sessions.values())).used_at -= 4000
+    next(iter(server.engine.sessions.table.in_memory.values())).used_at -= 4000
     assert server.json("/v1/sessions?idle_seconds=3600", "DELETE") == {"ended": ["idle"]}
 
     assert server.blocks_held() == 2 and b"/ui" in server.http("/")[1]

@@ -103,7 +103,7 @@ def test_any_order(serve):
         def refusal(self, name):
             before, own = (
                 pool.state(),
-                [s.journal.episode for s in table.sessions.values() if s.saved.result.session_id == name],
+                [s.last.journal.episode for s in table.in_memory.values() if s.last.session_id == name],
             )
             self.socket(name).refused(self.request(name, 0) | {"prompt": None})
             self.disconnect(name)
@@ -135,7 +135,7 @@ def test_any_order(serve):
             else:
                 self.sockets.pop(name).close()
                 self.stepped.discard(name)
-                wait_for(lambda: table.owner_of(key_of(name)) is None)
+                wait_for(lambda: table.known[key_of(name)].owner is None)
                 if event == "closes and is reset":
                     self.reset(name)
             assert gate.leases[-1] in pool.state().held.values()
@@ -155,7 +155,7 @@ def test_any_order(serve):
 
         @invariant()
         def the_sessions_are_the_expected_ones_and_only_connected_ones_hold_blocks(self):
-            records = [session.saved.result for session in table.sessions.values()]
+            records = [session.last for session in table.in_memory.values()]
             assert {r.session_id: r.journal.step for r in records} == {n: len(h) for n, h in self.histories.items()}
             assert set(pool.state().held) <= {r.journal.episode for r in records if r.session_id in self.sockets}
 

@@ -50,7 +50,7 @@ def test_only_so_many_evictions_are_remembered(serve, chunks, monkeypatch):
     robot = server.robot()
     histories = [chunks.play(robot, [0], session_id=name)[0] for name in "abcdac"]
     assert histories == ["new"] * 5 + ["lost"]
-    assert len(server.engine.sessions.table.claims) <= 4
+    assert len(server.engine.sessions.table.known) <= 4
 
 
 def test_journals_are_bounded_by_bytes_too(serve, chunks, caplog):
@@ -58,8 +58,8 @@ def test_journals_are_bounded_by_bytes_too(serve, chunks, caplog):
     robot = server.robot()
     for name in "abc":
         chunks.play(robot, [0], session_id=name)
-    status, held = server.status(), server.engine.sessions.table.sessions.values()
-    size = sum(array.nbytes for session in held for array in session.journal.arrays.values())
+    status, held = server.status(), server.engine.sessions.table.in_memory.values()
+    size = sum(array.nbytes for session in held for array in session.last.journal.arrays.values())
     assert ids(server) == {"b", "c"} and server.blocks_held() == 4 and status["evictions"]["count"] == 0
     assert status["journals"] == {"bytes": size, "budget_bytes": 600_000, "evicted": 1}
     metrics = server.http("/metrics")[1].decode()

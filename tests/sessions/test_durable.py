@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
+from dreamserve.protocol.step import Step
 from dreamserve.sessions import journal_file, store
 from dreamserve.sessions.folder import Folder
 from tests.support.episodes import DATA
@@ -104,9 +105,9 @@ def test_a_format_1_file_opens(serve, chunks, tmp_path):
     robot = serve(state_dir=tmp_path).robot()
     session = robot.ask(chunks.requests[2] | {"session_id": "arm"})
     assert chunks.check(2, session)["session"] == {"id": "arm", "step": 3, "context_frames": 5, "history": "rebuilt"}
-    stored = journal_file.decode(file_of(DATA / "format-1", "arm").read_bytes())
-    chunks.check(1, stored.result.actions)
-    assert stored.result.video[4:8] == b"ftyp" and len(stored.cameras) == 3
+    stored = journal_file.decode(file_of(DATA / "format-1", "arm").read_bytes(), Step(), None)
+    chunks.check(1, stored.actions)
+    assert stored.video[4:8] == b"ftyp" and len(stored.step.cameras) == 3
 
 
 @pytest.fixture
@@ -194,7 +195,7 @@ def test_serving_goes_on_when_the_disk_is_full_and_saving_resumes(evicted, chunk
         assert "fill --max-sessions" in server.robot().refused(chunks.requests[0])
 
     assert chunks.play(robot, [3], session_id="arm") == ["kept"]
-    assert journal_file.decode(file.read_bytes()).result.journal.step == 4
+    assert journal_file.decode(file.read_bytes(), Step(), None).journal.step == 4
     assert server.status()["state_dir"]["error"] is None
 
 

@@ -18,22 +18,24 @@ import psutil
 import pytest
 
 from dreamserve.errors import StepError
-from dreamserve.protocol.step import Journal, StepResult
+from dreamserve.protocol.step import Chunk, Journal, Step
+from dreamserve.robot import CommitShape
 from dreamserve.sessions import array_file, journal_file
 from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import key_of
-from dreamserve.sessions.journal_file import Damaged, Progress, SavedSession
+from dreamserve.sessions.journal_file import Damaged
+from dreamserve.sessions.session import Standing
 from dreamserve.sessions.store import SessionStore
-from dreamserve.sessions.table import Standing
 from tests.support.episodes import DATA
 from tests.support.servers import file_of, raising
 
 PICTURES, LATENTS, WINDOW = 300_000, 10_000, 4
+PLAIN, COMMITTING = Step().robot, replace(Step().robot, commits=CommitShape(2, 4, 10))
 
 
-def saved_as(journal, name="arm"):
-    result = StepResult(journal, np.full((2, 3), journal.step, np.float32), 0, "kept", 0.0, session_id=name)
-    return SavedSession(result, (), "", progress=Progress("pick it up", {}, "commit"))
+def saved_as(journal, name="arm", robot=COMMITTING):
+    step = Step(robot, progress={"prompt": "pick it up", "sampling": {}, "expects": "commit"})
+    return Chunk(journal, np.full((2, 3), journal.step, np.float32), 0, "kept", 0.0, step=step, session_id=name)
 
 
 def episode(name="arm", latents=True):
@@ -75,11 +77,11 @@ class Store:
 
     def save(self, *steps):
         for saved in steps:
-            dropped = self.call("save", saved.result.session_id, saved, lambda key: Standing.AWAY)
+            dropped = self.call("save", saved.session_id, saved, lambda key: Standing.AWAY)
         return dropped
 
     def load(self, name="arm"):
-        return self.call("load", name)
+        return self.call("load", name, Step())
 
     def counts_exactly(self):
         return self.store.status()["bytes"] == sum(file.stat().st_size for file in self.folder.glob("*.journal*"))
@@ -87,9 +89,9 @@ class Store:
 
 def is_same(loaded, saved):
     def plain(session):
-        arrays = {name: np.asarray(array) for name, array in session.result.journal.arrays.items()}
+        arrays = {name: np.asarray(array) for name, array in session.journal.arrays.items()}
         contents = {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}
-        return contents, session.result.journal.step, session.result.actions.tobytes(), session.progress
+        return contents, session.journal.step, session.actions.tobytes(), session.step.progress
 
     return (loaded and plain(loaded)) == (saved and plain(saved))
 
@@ -116,10 +118,10 @@ def test_every_save_costs_what_it_added_and_the_file_holds_little_else(tmp_path,
         for saved in first(60):
             step = cost(store.save, saved)
             assert PICTURES + LATENTS < step["hashed"] < step["written"] < PICTURES + LATENTS + 2000
-            assert step["fsyncs"] == (4 if saved.result.journal.step == 1 else 3)
-            record = cost(store.save, replace(saved, request_digest="another"))
+            assert step["fsyncs"] == (4 if saved.journal.step == 1 else 3)
+            record = cost(store.save, replace(saved, history="another"))
             assert record["written"] < 1000 and record["hashed"] < 1000 and record["fsyncs"] == 2
-            journal = saved.result.journal
+            journal = saved.journal
             assert store.counts_exactly()
             assert store.store.status()["bytes"] < journal.nbytes + 2 * PICTURES + journal.step * 8192
         assert is_same(store.load(), saved) and store.store.status()["files"] == 1
@@ -127,7 +129,7 @@ def test_every_save_costs_what_it_added_and_the_file_holds_little_else(tmp_path,
 
     with Store(tmp_path) as store:  # and so after a restart
         assert store.counts_exactly()
-        journal = store.load().result.journal
+        journal = store.load().journal
         longer = saved_as(journal.followed_by({**journal.arrays, "more": np.ones(LATENTS, np.uint8)}))
         assert cost(store.save, longer)["written"] < LATENTS + 2000 and is_same(store.load(), longer)
 
@@ -141,7 +143,7 @@ def test_a_journal_that_only_slides_keeps_its_size(tmp_path):
 
 def test_a_small_journal_is_one_file_in_format_1(tmp_path, cost):
     """Whatever came before it. 7 MB is small, but for a robot that commits."""
-    large, small = (replace(saved_as(Journal("", {"a": np.zeros(n, bool)})), progress=None) for n in (9 << 20, 7 << 20))
+    large, small = (saved_as(Journal("", {"a": np.zeros(n, bool)}), robot=PLAIN) for n in (9 << 20, 7 << 20))
     with Store(tmp_path) as store:
         for saved, version in ((small, 1), (large, 2), (saved_as(Journal("")), 1), (large, 2), (small, 1)):
             assert cost(store.save, saved)["fsyncs"] == 2 * version and len(os.listdir(tmp_path)) == version
@@ -153,20 +155,20 @@ def test_any_array_comes_back_and_an_earlier_journal_can_be_saved_again(tmp_path
     one, two = first(2)
     odd = {"scalar": np.float16(2), "list": [1, 2], "none": np.zeros((0, 3)), "big end": np.arange(3, dtype=">i4")}
     odd |= {"tokens": np.arange(3) + 1, '"../\0': np.array(True), "record": np.ones(2, np.complex64)}
-    three = saved_as(two.result.journal.followed_by({**two.result.journal.arrays, **odd}))
+    three = saved_as(two.journal.followed_by({**two.journal.arrays, **odd}))
     with Store(tmp_path) as store:
         for steps in ([one, two, three], [three, three], [three, two], [two, three, one]):
             store.save(*steps)
             assert is_same(store.load(), steps[-1]) and store.counts_exactly()
         with pytest.raises(StepError, match="'note' cannot be saved"):
-            store.save(saved_as(Journal("", {**one.result.journal.arrays, "note": np.array("text")})))
+            store.save(saved_as(Journal("", {**one.journal.arrays, "note": np.array("text")})))
         assert is_same(store.load(), one)
 
 
 def test_the_store_keeps_no_array_alive_and_no_layout_of_a_session_that_has_left_memory(tmp_path):
     with Store(tmp_path) as store:
         store.save(*first(2))
-        array = weakref.ref(store.load().result.journal.arrays["pictures.1"])
+        array = weakref.ref(store.load().journal.arrays["pictures.1"])
         gc.collect()
         assert array() is None
         store.save(*first(1, name="another"))
@@ -318,4 +320,4 @@ def test_a_release_that_knows_only_format_1_takes_format_2_for_newer(monkeypatch
     )
     monkeypatch.setattr(journal_file, "FORMAT", 1)
     with pytest.raises(journal_file.NewerFormat):
-        journal_file.decode(content)
+        journal_file.decode(content, Step(), None)

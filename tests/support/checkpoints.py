@@ -17,8 +17,8 @@ from dreamserve.engine.worker import Worker
 from dreamserve.loading import families
 from dreamserve.loading.hub import Downloads
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.openpi import read_request
-from dreamserve.protocol.step_request import Defaults
+from dreamserve.protocol.dialects import read_request
+from dreamserve.protocol.message import Defaults
 from dreamserve.runner.blocks import block_need
 from dreamserve.runner.start import load_runner
 from dreamserve.sessions.owner import SessionOwner
@@ -84,7 +84,7 @@ def make_runner(model, **settings):
 
 
 def prepare(policy, message):
-    return read_request(pack(message), policy)[0].model_request
+    return read_request(pack(message), policy)[0].request
 
 
 def run_step(runner, journal, request):

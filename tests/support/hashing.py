@@ -15,7 +15,7 @@ import torch
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.policy import Model, ModelOptions, Outcome, Placement
 from dreamserve.protocol.codec import pack
-from dreamserve.protocol.openpi import read_request
+from dreamserve.protocol.dialects import read_request
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve_dreamzero.checkpoint.spec import read_spec
 from dreamserve_dreamzero.policy import DreamZeroPolicy
@@ -89,7 +89,7 @@ def hashed(name):
     policy, placement = HashPolicy(ModelOptions()), Placement(torch.device("cpu"), torch.float32)
     model, pool, journal, actions = policy.load(placement), KVCache(_footprint(placement), placement, 14), {}, []
     for message in episode(name).requests:
-        request = read_request(pack(message), policy)[0].model_request
+        request = read_request(pack(message), policy)[0].request
         lease = pool.lease(range(policy.blocks(journal, request, 1).total), True, lambda _: nullcontext())
         outcome = model.step(journal, request, lease)
         journal = outcome.journal

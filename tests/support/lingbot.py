@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from dreamserve.protocol import lingbot
 from dreamserve.protocol.codec import pack
+from dreamserve.protocol.dialects import read_request
 from dreamserve.protocol.step import Journal
 from tests.support.checkpoints import run_step
 from tests.support.episodes import DATA, REFERENCE
@@ -41,6 +41,14 @@ def drawn_picture(camera, index, height, width):
         picture = np.where(inside, np.where(channel == (shape + index) % 3, 220, 10), picture)
     grain = ((x * 7919 + y * 104729 + channel * 1299709 + index * 31) % 1000003) ** 2 % 1000003 % 29
     return (picture + grain).astype(np.uint8)
+
+
+CAMERAS = [f"observation.images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")]
+
+
+def lingbot_at(step):
+    """An observation of the small robot."""
+    return {key: drawn_picture(view, step, 24, 32) for view, key in enumerate(CAMERAS)} | {"prompt": "wave"} | QUICK
 
 
 def drawn_actions(chunk, shape):
@@ -110,19 +118,27 @@ def sliding():
     return recorded("sliding")[1][0]
 
 
+def numbered(run):
+    """The run's messages as numbered steps."""
+
+    def clips(views):
+        return {key: np.stack([view[key] for view in views]) for key in views[0] if "images" in key}
+
+    steps = [clips([run.prediction["obs"]])]
+    for chunk, commit in enumerate(run.commits[:-1]):
+        executed = commit["state"][:, chunk == 0 :]
+        steps.append(clips(commit["obs"]) | {"executed": executed.reshape(len(executed), -1).T})
+    return [step | {"step_index": index, "prompt": run.reset["prompt"]} for index, step in enumerate(steps)]
+
+
 def model_requests(policy, run, **sampling):
-    """The run's first journal, and a request for each step."""
-
-    def read(message):
-        return lingbot.read_request(pack(message | {"sampling_params": sampling}), policy)[0].model_request
-
-    return read(run.reset).inputs, [read(message) for message in (run.prediction, *run.commits[:-1])]
+    return [read_request(pack(step | {"sampling_params": sampling}), policy)[0].request for step in numbered(run)]
 
 
 def run_steps(runner, run, steps, **sampling):
     """The results of the run's first steps, on a runner that the test has set up."""
-    arrays, requests = model_requests(runner.policy, run, **sampling)
-    journal, results = Journal(runner.model.identities[None], arrays), []
+    requests = model_requests(runner.policy, run, **sampling)
+    journal, results = Journal(runner.model.identities[None]), []
     for request in requests[:steps]:
         results.append(run_step(runner, journal, request))
         journal = results[-1].journal

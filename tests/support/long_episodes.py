@@ -30,8 +30,8 @@ def alone():
     with serving(TINY, embodiment=SMALL) as server:
         replies = [[*map(server.robot().ask, messages(number))][1::2] for number in range(3)]
         assert {reply["session"]["history"] for episode in replies for reply in episode[1:]} == {"kept"}
-        for session in server.engine.sessions.table.sessions.values():
-            assert "pictures.2.0" not in session.journal.arrays and "latents.0" in session.journal.arrays
+        for session in server.engine.sessions.table.in_memory.values():
+            assert "pictures.2.0" not in session.last.journal.arrays and "latents.0" in session.last.journal.arrays
         blocks = server.engine.backend.runner.plan.footprint.window_blocks
     actions = [[reply["action"] for reply in episode] for episode in replies]
     assert len({action.tobytes() for episode in actions for action in episode}) == 3 * CHUNKS

@@ -10,10 +10,13 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from argparse import Namespace
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from dreamserve.cli import plan
+from dreamserve.cli import replay as replay_command
 from dreamserve.config import load_config
 from dreamserve.runner import start
 from dreamserve.server.launch import make_engine
@@ -221,3 +224,15 @@ def raising(error):
 
 def file_of(folder, session_id):
     return folder / f"{key_of(session_id)}.journal"
+
+
+def print_plan(config, memory, as_json, gpu=None):
+    """`dreamserve plan` in this process."""
+    return plan.run(Namespace(**vars(config), memory=memory, json=as_json, gpu=gpu))
+
+
+def replay(recording, url=None, tolerance=0.0, video=None, timeout=PATIENCE):
+    """`dreamserve replay` in this process."""
+    return replay_command.run(
+        Namespace(recording=recording, url=url, tolerance=tolerance, video=video, timeout=timeout)
+    )

@@ -45,7 +45,7 @@ def tune(precision, rows=(70,), compile=True):
     """The FP8 kernel that is reported, which must be the one that the layer will use."""
     module = nn.ModuleDict({"qkv": nn.Linear(128, 96, device="meta"), "out": nn.Linear(256, 64, device="meta")})
     quantize_linears(module, precision, ("qkv",))
-    placement = Placement(torch.device("cpu"), torch.bfloat16, compile=compile, **{precision: True})
+    placement = Placement(torch.device("cpu"), torch.bfloat16, compile=compile, quantization=precision)
     assert tuning.tune_linears(module, rows, placement) == {"fp8": module.qkv.kernel}
     return module.qkv.kernel
 

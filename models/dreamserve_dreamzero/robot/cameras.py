@@ -2,6 +2,8 @@
 
 import logging
 
+from pydantic import PositiveInt
+
 from dreamserve.errors import StartupError
 from dreamserve.robot import Camera
 from dreamserve_dreamzero.checkpoint.settings import Settings
@@ -91,7 +93,5 @@ def _read_camera(key: str, settings: Settings, metadata: Section) -> Camera:
     video, target = metadata["modalities"]["video"][key.removeprefix("video.")], settings.target_size
     if target and "resolution" not in video:
         return Camera(key, *target)
-    match video.get("resolution", list):
-        case [int(width), int(height)] if width > 0 and height > 0:
-            return Camera(key, height, width, other_sizes=(target,) if target and target != (height, width) else ())
-    video.fail("resolution", "is not [width, height]")
+    width, height = video.get("resolution", tuple[PositiveInt, PositiveInt])
+    return Camera(key, height, width, other_sizes=(target,) if target and target != (height, width) else ())

@@ -142,16 +142,9 @@ def _check_against_rlinf(settings: Settings, name: str, actions: list[str], offs
 
 def _statistics(metadata: Section, key: str, names: tuple[str, str]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     kind, _, short = key.partition(".")
-    shape = metadata["modalities"][kind][short].get("shape", list)
+    [width] = metadata["modalities"][kind][short].get("shape", tuple[int])
     section = metadata["statistics"][kind][short]
-
-    def read(name: str) -> tuple[float, ...]:
-        values = section.get(name, list)
-        if [len(values)] != shape or not all(type(v) in (int, float) and np.isfinite(v) for v in values):
-            section.fail(name, f"is not a list of finite numbers of shape {shape}")
-        return tuple(map(float, values))
-
-    return read(names[0]), read(names[1])
+    return section.numbers(names[0], width), section.numbers(names[1], width)
 
 
 def _read_normalizer(metadata: Section, key: str, modes: dict[str, str], training: Section) -> Normalizer:

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from dreamserve.policy import View
 from dreamserve.robot import ActionField, Camera, CommitShape, Robot
@@ -13,6 +15,7 @@ from dreamserve_wan.section import Section
 PICTURES_PER_FRAME = 4
 STRIDE = 16  # pixels per latent
 MAX_CHUNKS = 1000  # a rebuild replays them all
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Embodiment:
     high: tuple[float, ...]
     video_shift: float
     action_shift: float
+    action_names: tuple[str, ...]
+    action_meaning: str
+    fps: float  # or 0 if it is not known
 
     @cached_property
     def robot(self) -> Robot:
@@ -34,12 +40,13 @@ class Embodiment:
             name=self.name,
             cameras=tuple(Camera(tile.camera, tile.height, tile.width, any_size=True) for tile in self.tiles),
             state=(),
-            # Only by number: a fine-tune may put anything in any channel, as libero does with its gripper.
             actions=tuple(
-                ActionField(f"channel_{c}", 1, low=(self.low[c],), high=(self.high[c],)) for c in self.channels
+                ActionField(name, 1, low=(self.low[channel],), high=(self.high[channel],))
+                for name, channel in zip(self.action_names, self.channels, strict=True)
             ),
             horizon=self.action_tokens,
-            fps=0,
+            fps=self.fps,
+            action_meaning=self.action_meaning,
             dialect="lingbot",
             commits=CommitShape(self.frames, PICTURES_PER_FRAME, MAX_CHUNKS),
         )
@@ -73,9 +80,13 @@ class Embodiment:
         return shapes[0] == shapes[1] and np.allclose(self._ranges, other._ranges, atol=1e-3)
 
     def normalize(self, executed: np.ndarray) -> np.ndarray:
-        """(horizon, columns) -> (horizon, the model's channels) float32: not clamped, and 0 in the unused channels."""
+        """(rows, columns) -> (horizon, the model's channels) float32: not clamped, and 0 in the unused channels.
+
+        A first chunk's unused rows count as they were sent, as upstream's clients echo them.
+        """
         low, span = self._ranges
-        normalized = np.zeros((len(executed), len(self.low)), np.float32)
+        normalized = np.zeros((self.action_tokens, len(self.low)), np.float32)
+        executed = np.concatenate([self.denormalize(normalized[len(executed) :]), executed])
         normalized[:, self.channels] = (executed - low) / span * 2 - 1
         return normalized
 
@@ -91,13 +102,18 @@ class Embodiment:
 
 def read_embodiment(name: str, settings: Section, action_dim: int) -> Embodiment:
     """Nothing that changes the actions has a default, since a wrong value would run without any error."""
-    settings.require(action_dim=action_dim, action_norm_method="quantiles")
-    channels = settings.get("used_action_channel_ids", list)
-    if not channels or not all(type(c) is int and 0 <= c < action_dim and channels.count(c) == 1 for c in channels):
+    if settings.count("action_dim", action_dim) != action_dim:
+        settings.fail("action_dim", f"is not the model's, which is {action_dim}")
+    if settings.get("action_norm_method", str, "quantiles").lower() != "quantiles":
+        settings.fail("action_norm_method", "is not supported; only 'quantiles' is")
+    channels = settings.distinct("used_action_channel_ids", Annotated[int, Field(ge=0, lt=action_dim)])
+    low, high = (settings["norm_stat"].numbers(key, action_dim) for key in ("q01", "q99"))
+    # By default only by number: a fine-tune may put anything in any channel, as libero does with its gripper.
+    names = settings.distinct("action_names", str) if "action_names" in settings else [f"channel_{c}" for c in channels]
+    if len(names) != len(channels):
         settings.fail(
-            "used_action_channel_ids", f"is {channels!r:.80}; expected distinct numbers from 0 to {action_dim - 1}"
+            "action_names", f"has {len(names)} names; expected one for each of the {len(channels)} channels in use"
         )
-    low, high = (_numbers(settings["norm_stat"], key, action_dim) for key in ("q01", "q99"))
     if reversed_channels := [channel for channel in channels if low[channel] > high[channel]]:
         settings.fail("norm_stat", f"has q01 above q99 in channel {reversed_channels[0]}")
     if blank := [channel for channel in channels if low[channel] == high[channel] == 0]:
@@ -106,39 +122,26 @@ def read_embodiment(name: str, settings: Section, action_dim: int) -> Embodiment
             f"has q01 and q99 of 0 in channel {blank[0]}, which used_action_channel_ids lists; expected each quantile "
             "at the place of its channel, with zeros only in the unused ones",
         )
-    if (window := settings.count("attn_window")) < 2:
-        settings.fail("attn_window", "is 1; expected 2 or more")
-    for key in ("snr_shift", "action_snr_shift"):
-        if not 0 < settings.get(key, float) < math.inf:
-            settings.fail(key, f"is {settings.get(key, float)}; expected a number above 0")
     return Embodiment(
         name,
         _read_tiles(settings),
         frames=settings.count("frame_chunk_size"),
         actions_per_frame=settings.count("action_per_frame"),
-        cached_chunks=window // 2,
+        cached_chunks=settings.get("attn_window", Annotated[int, Field(ge=2)]) // 2,
         channels=tuple(channels),
         low=low,
         high=high,
-        video_shift=settings.get("snr_shift", float),
-        action_shift=settings.get("action_snr_shift", float),
+        video_shift=settings.get("snr_shift", _Positive),
+        action_shift=settings.get("action_snr_shift", _Positive),
+        action_names=tuple(names),
+        action_meaning=settings.get("action_meaning", str, ""),
+        fps=settings.get("fps", _Positive) if "fps" in settings else 0,
     )
 
 
-def _numbers(section: Section, key: str, count: int) -> tuple[float, ...]:
-    values = section.get(key, list)
-    if len(values) != count:
-        section.fail(key, f"has {len(values)} values; expected {count}, one for each of the model's channels")
-    if wrong := [value for value in values if type(value) not in (int, float) or not math.isfinite(value)]:
-        section.fail(key, f"holds {wrong[0]!r:.80}; expected finite numbers")
-    return tuple(map(float, values))
-
-
 def _read_tiles(settings: Section) -> tuple[View, ...]:
-    keys, height, width = settings.get("obs_cam_keys", list), settings.count("height"), settings.count("width")
-    if not keys or not all(isinstance(key, str) and keys.count(key) == 1 for key in keys):
-        settings.fail("obs_cam_keys", f"is {keys!r:.80}; expected a list of distinct names")
-    match layout := settings.get("env_type", str):
+    keys, height, width = settings.distinct("obs_cam_keys", str), settings.count("height"), settings.count("width")
+    match layout := settings.get("env_type", str).lower():
         case "none":
             tiles = [View(key, index * width, 0, width, height) for index, key in enumerate(keys)]
         case "robotwin_tshape" if len(keys) == 3:

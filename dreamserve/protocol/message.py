@@ -1,20 +1,20 @@
-"""What a request says in any dialect: its session, adapter, sampling and priority."""
+"""What a message says on any wire: its session, adapter, sampling and priority; and what any reply says."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
+import msgpack
 import numpy as np
 
 from dreamserve.errors import Refusal, StepError, one_line
-from dreamserve.policy import Adapter, Arrays, Policy, Request
+from dreamserve.policy import Adapter, Policy, Request
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of, unpack
 from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.observation import Message
-from dreamserve.protocol.step import PRIORITIES, StepRequest
+from dreamserve.protocol.step import PRIORITIES, Chunk, Step
 from dreamserve.protocol.values import plain, read_text
 from dreamserve.recipe import Recipe, defaults
 from dreamserve.robot import Observation
@@ -36,24 +36,42 @@ class Defaults:
     record: bool = True
 
 
-def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults) -> StepRequest:
-    """The request as yet without an observation. Its sampling is only what the message names."""
+class ReplyForm(Protocol):
+    """What a request shows of the reply that its client can read. A reset has no chunk."""
+
+    def as_map(self, chunk: Chunk | None) -> dict[str, Any]: ...
+
+    def pack(self, chunk: Chunk | None, previous_ms: float | None) -> bytes | str:
+        """`previous_ms` is what the connection's last request took in all."""
+
+
+def session_map(chunk: Chunk) -> dict[str, Any]:
+    return {
+        "id": chunk.session_id,
+        "step": chunk.journal.step,
+        "context_frames": chunk.context_frames,
+        "history": chunk.history,
+    }
+
+
+def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults) -> Step:
+    """The step as yet without an observation. Its sampling is only what the message names."""
     session_id, env_id = read_ids(message)
     adapter = _read_adapter(message, policy, given.adapter)
-    sampling = _read_sampling(message, policy.recipe)
-    starts_over, return_video = read_switch(message, "reset"), read_switch(message, "return_video")
+    sampling, return_video = _read_sampling(message, policy.recipe), read_switch(message, "return_video")
     if return_video and "return_video" not in policy.supports:
         raise Refusal("'return_video' is true; expected false, as this model predicts no video", "value")
     priority = optional_text(message, "priority")
     if priority not in (None, *PRIORITIES):
         raise Refusal(f"'priority' is {priority!r}; expected 'normal' or 'high'", "value")
-    return StepRequest(
+    return Step(
+        robot=policy.robots[adapter],
+        request=Request({}, sampling, adapter, return_video),
         session_id=session_id,
         env_id=env_id,
-        starts_over=starts_over or given.history is False,
         priority=priority or given.priority,
-        model_request=Request({}, sampling, adapter, return_video),
         return_video=return_video,
+        digest=hashlib.sha256(frame).hexdigest(),
         message=frame if given.record else b"",
     )
 
@@ -64,32 +82,18 @@ def read_ids(message: Message) -> tuple[str | None, str | None]:
     return session_id, env_id
 
 
-def with_inputs(request: StepRequest, policy: Policy, inputs: Arrays) -> StepRequest:
-    sampling = {**defaults(policy.recipe), **request.model_request.sampling}
-    return replace(request, model_request=replace(request.model_request, inputs=inputs, sampling=sampling))
-
-
-def with_observation(request: StepRequest, policy: Policy, observation: Observation, effort: Effort) -> StepRequest:
-    with preparing(observation.prompt, effort):
-        request = with_inputs(request, policy, policy.prepare(observation, request.model_request.adapter))
-        picture = policy.picture(request.model_request)
-    return replace(request, prompt=observation.prompt, state=observation.state, picture=picture)
-
-
-@contextmanager
-def preparing(prompt: str, effort: Effort) -> Iterator[None]:
-    """Around the family's share of reading a request."""
-    effort.spend(_EFFORT_PER_CHARACTER * len(prompt))
+def prepared(step: Step, policy: Policy, observation: Observation, effort: Effort) -> Step:
+    """With the family's share of reading a request done."""
+    effort.spend(_EFFORT_PER_CHARACTER * len(observation.prompt))
+    sampling = {**defaults(policy.recipe), **step.request.sampling}
     try:
-        yield
+        request = replace(step.request, inputs=policy.prepare(observation, step.request.adapter), sampling=sampling)
+        picture = policy.picture(request)
     except Refusal:
         raise
     except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
         raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
-
-
-def digest_of(frame: bytes) -> str:
-    return hashlib.sha256(frame).hexdigest()
+    return replace(step, request=request, prompt=observation.prompt, state=observation.state, picture=picture)
 
 
 def read_map(frame: bytes) -> Message:
@@ -164,6 +168,13 @@ def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
     return sampling
 
 
+def read_index(message: Message) -> int | None:
+    index = _setting("step_index", message.get("step_index"))
+    if not (index is None or (type(index) is int and 0 <= index < 2**31)):
+        raise Refusal(f"'step_index' is {describe(message['step_index'])}; expected an integer from 0", "value")
+    return index
+
+
 def read_switch(message: Message, key: str) -> bool:
     value = _setting(key, message.get(key))
     if isinstance(value, list) and len(value) == 1:
@@ -171,3 +182,16 @@ def read_switch(message: Message, key: str) -> bool:
     if not (value is None or (isinstance(value, int) and value in (0, 1))):
         raise Refusal(f"{key!r} is {describe(message[key])}; expected true or false", "value")
     return bool(value)
+
+
+def with_keys(frame: bytes, changes: Mapping[str, Any]) -> bytes:
+    """The message with these keys set, or left out for None, and the bytes of all others as they came."""
+    reader, packer = msgpack.Unpacker(raw=True, strict_map_key=False, max_buffer_size=len(frame)), msgpack.Packer()
+    reader.feed(frame)
+    pairs = [packer.pack(key) + packer.pack(value) for key, value in changes.items() if value is not None]
+    for _ in range(reader.read_map_header()):
+        start, key = reader.tell(), reader.unpack()
+        reader.skip()
+        if key not in [name.encode() for name in changes]:
+            pairs.append(frame[start : reader.tell()])
+    return packer.pack_map_header(len(pairs)) + b"".join(pairs)
