@@ -3,12 +3,10 @@
 import fcntl
 import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dreamserve.errors import one_line
-from dreamserve.loading.home import user_folder
+from dreamserve.loading.home import user_folder, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +28,11 @@ def choose_once(question: str, candidates: Sequence[str], measure: Callable[[], 
             choices = _read(path)
             if choices.get(question) not in candidates:
                 choices[question] = measure()
-                with path.with_suffix(".new").open("w") as draft:
-                    json.dump(choices, draft, indent=2)
-                    draft.flush()
-                    os.fsync(draft.fileno())
-                os.replace(draft.name, path)
+                write_whole(path, json.dumps(choices, indent=2).encode())
                 log.info("%s: %s is the fastest, and is kept in %s", question, choices[question], path)
             return choices[question]
     except OSError as error:
-        log.warning(
-            "%s: taking %s untimed, since %s cannot be kept (%s)", question, candidates[0], path, one_line(error)
-        )
+        log.warning("%s: taking %s untimed, since %s cannot be kept (%s)", question, candidates[0], path, error)
         return candidates[0]
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter, ValidationError
 
-from dreamserve.errors import StartupError, complaint
+from dreamserve.errors import StartupError, complaint, needing_to
 from dreamserve.loading.settings_file import read_settings_file
 from dreamserve.policy import ModelOptions
 
@@ -170,13 +170,9 @@ class Config:
 
     @property
     def model_options(self) -> ModelOptions:
+        same = ("steps", "tokenizer", "embodiment", "prompt_template", "layout", "base")
         return ModelOptions(
-            steps=self.steps,
-            tokenizer=self.tokenizer,
-            embodiment=self.embodiment,
-            prompt_template=self.prompt_template,
-            layout=self.layout,
-            base=self.base,
+            **{name: getattr(self, name) for name in same},
             adapters=self.adapter or {},
             noise="cpu" if self.noise == "cpu" else None,
             attention=None if self.attention == "auto" else self.attention,
@@ -190,9 +186,8 @@ MODEL_SETTINGS = [*SETTINGS][: [*SETTINGS].index("max_sessions") + 1]
 def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     """Flags override the file. The environment gives the API key where neither does."""
     stored, keys = {}, ("api_key", "api_key_file")
-    for name, value in (
-        read_settings_file(file, lambda key: key.strip().lstrip("-").replace("-", "_").lower()).items() if file else ()
-    ):
+    written = read_settings_file(file, lambda key: key.strip().lstrip("-").replace("-", "_").lower()) if file else {}
+    for name, value in written.items():
         if value is None and name in keys:
             raise StartupError(f"{file}: {name} is empty; give it a value, or remove the line to serve without a key")
         parsed = _parse(name, value, f"{file}: {name}")
@@ -206,9 +201,10 @@ def load_config(flags: Mapping[str, Any], file: Path | None = None) -> Config:
     if config.api_key and config.api_key_file:
         raise StartupError("api_key and api_key_file are both set; keep one")
     if config.api_key_file:
-        return replace(
-            config, api_key=_parse("api_key", _read_key(config.api_key_file), f"the key in {config.api_key_file}")
-        )
+        with needing_to(f"read {config.api_key_file}"):
+            content = config.api_key_file.read_bytes()
+        key = content.decode(json.detect_encoding(content), "replace")
+        return replace(config, api_key=_parse("api_key", key, f"the key in {config.api_key_file}"))
     if not config.api_key and API_KEY_VARIABLE in os.environ:
         return replace(config, api_key=_parse("api_key", os.environ[API_KEY_VARIABLE], API_KEY_VARIABLE))
     return config
@@ -237,11 +233,3 @@ def _parse(name: str, value: Any, where: str) -> Any:
     except ValidationError as error:
         problem = "is not valid; expected printable ASCII without spaces" if name == "api_key" else complaint(error)
         raise StartupError(f"{where} {problem}") from None
-
-
-def _read_key(file: Path) -> str:
-    try:
-        content = file.read_bytes()
-        return content.decode(json.detect_encoding(content), "replace")
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error.strerror}") from error

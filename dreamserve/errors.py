@@ -1,6 +1,8 @@
 """Errors whose message is written for the user, and shown without a traceback, and the words for them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pydantic import ByteSize, ValidationError
 
@@ -31,6 +33,15 @@ class DeviceLost(Exception):
 
 class CompileError(Exception):
     """Compilation failed, and the model has gone back to eager mode."""
+
+
+@contextmanager
+def needing_to(action: str) -> Iterator[None]:
+    """The system's refusal stops the command, in one line."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot {action}: {error.strerror}") from error
 
 
 def one_line(error: BaseException) -> str:

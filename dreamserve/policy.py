@@ -93,7 +93,7 @@ class BlockNeed:
 
     @property
     def rebuild_cost(self) -> float:
-        return self.reused if self.rebuild_work is None else self.rebuild_work
+        return self.reused if self.rebuild_work is None or not self.reused else self.rebuild_work
 
 
 @dataclass(frozen=True)

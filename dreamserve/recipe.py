@@ -1,8 +1,10 @@
 """A family's sampling parameters: their defaults and their bounds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from dreamserve.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,18 @@ def integer(default: int, low: int, high: int) -> Parameter:
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in recipe.items()}
+
+
+def with_defaults(recipe: Recipe, values: Mapping[str, Any], source: str) -> Recipe:
+    """`source` says where the values come from, in errors."""
+    changed = dict(recipe)
+    for name, value in values.items():
+        if name not in recipe:
+            raise StartupError(
+                f"{source} names {name!r}; expected one of: {', '.join(recipe) or 'this model has none'}"
+            )
+        try:
+            changed[name] = replace(recipe[name], default=recipe[name].parse(value))
+        except ValueError:
+            raise StartupError(f"{source} {name} is {value!r:.80}; expected {recipe[name].expected}") from None
+    return changed

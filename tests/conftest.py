@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(1800))
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
     gc.freeze()  # or every collection would walk all that torch and transformers have imported
 
 
@@ -107,6 +107,14 @@ def patient_server(monkeypatch):
 
     for name in ("PONG_SECONDS", "STALL_SECONDS", "_PROBE_SECONDS"):
         monkeypatch.setattr(transport, name, 600)
+
+
+@pytest.fixture(autouse=True)
+def small_pool(monkeypatch):
+    """The usual one takes a tenth of a second to allocate, and no test fills it."""
+    from dreamserve.planning import plan
+
+    monkeypatch.setattr(plan, "_CPU_POOL_BYTES", 16 << 20)
 
 
 @pytest.fixture

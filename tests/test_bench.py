@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 
 from dreamserve.bench.report import format_report
-from dreamserve.bench.robots import run_robot
+from dreamserve.bench.robots import run_robot, sample_requests
 from dreamserve.bench.suite import run_suite
 from dreamserve.loading.families import open_model
 from dreamserve.planning.known_gpus import KNOWN_GPUS
 from dreamserve.runner.runner import Runner
-from dreamserve_dreamzero import model
 from dreamserve_lingbot.robot import embodiment
+from dreamserve_wan import model
 from dreamserve_wan.compilation import Compiler
 from tests.support.lingbot import SMALL, TINY
 from tests.support.servers import make_config, serving
@@ -63,6 +63,7 @@ def test_a_robot_that_commits_starts_again_at_the_limit_and_ends_its_session(mon
     monkeypatch.setattr(embodiment, "MAX_CHUNKS", 3)
     config = make_config(TINY, embodiment=SMALL)
     with serving(TINY, embodiment=SMALL, sampling=ONE_STEP) as server:
-        samples = run_robot(server.url, open_model(config, dry=True).policy.robots[None], 5)
+        robot = open_model(config, dry=True).policy.robots[None]
+        samples = run_robot(server.url, robot, sample_requests(robot), 5)
         assert (server.status()["sessions"]["count"], server.blocks_held()) == (0, 0)
     assert len(samples) == 5 and all(0 < sample.infer_ms < sample.round_trip_ms for sample in samples)

@@ -154,7 +154,7 @@ def test_a_repository_beside_one_of_its_older_revisions_keeps_its_own(hub, tmp_p
 @pytest.mark.parametrize(
     ("model", "revision", "said"),
     [
-        ("owner/typo", None, "neither a folder nor a repository"),
+        ("owner/typo", None, "neither a folder nor a model"),
         (NAME, "v9", "has no revision 'v9'"),
         (NAME, "f" * 40, "has no revision 'fff"),
         (NAME, "../../x", "expected a branch, tag or commit"),
@@ -198,13 +198,15 @@ def test_the_disk_is_checked_and_the_weights_are_downloaded_before_any_are_place
 
 
 @pytest.mark.slow
-def test_a_stop_during_a_download_leaves_no_partial_file(hub):
+def test_a_stop_during_a_download_is_clean_and_the_next_start_removes_its_file(hub):
     hub.stall = SHARDS[0]
     with serve_process(NAME, "--device", "cpu", wait=False, env=hub.environment) as server:
         assert hub.stalled.wait(PATIENCE) and [*hub.cache.rglob("*.incomplete")]
         assert server.http("/healthz")[0] == 503
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
+    hub.stall = None
+    open_with_downloads(make_config(NAME)).downloads.fetch()
     assert not [*hub.cache.rglob("*.incomplete")]
 
 

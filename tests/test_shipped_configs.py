@@ -8,7 +8,7 @@ import pytest
 from dreamserve.config import load_config
 from dreamserve.loading.families import open_model
 from dreamserve.planning.known_gpus import KNOWN_GPUS
-from dreamserve.planning.machine import missing_units, named_gpus
+from dreamserve.planning.machine import imagined_gpus, missing_units
 from dreamserve.planning.plan import make_plan
 from dreamserve.recipe import defaults
 from tests.support.episodes import ROOT
@@ -39,7 +39,7 @@ def test_the_shipped_configs_load():
 def test_a_config_fits_its_machine_and_sets_what_it_says(name):
     model, gpu, precision, sampling = SHIPPED[name]
     config = replace(load_config({}, ROOT / "configs" / f"{name}.yaml"), model=SAME_SHAPE[model])
-    policy, machine = open_model(config, dry=True).policy, named_gpus(1, KNOWN_GPUS[gpu])
+    policy, machine = open_model(config, dry=True).policy, imagined_gpus(1, None, KNOWN_GPUS[gpu])
     plan = make_plan(policy, config, machine).check()
     assert (plan.precision, missing_units(machine, precision)) == (precision, None)
     assert plan.robots >= 4 and not plan.placement.offload

@@ -53,8 +53,6 @@ def unpack_reply(frame: bytes | str) -> dict[str, Any]:
 
 
 def _decode(packed: dict[Any, Any]) -> Any:
-    if b"__npgeneric__" in packed:
-        return packed[b"data"]
     if b"__ndarray__" in packed:
         dtype = np.dtype(packed[b"dtype"])
         if dtype.kind not in _KINDS:

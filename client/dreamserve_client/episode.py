@@ -14,10 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dreamserve_client.cameras import CameraWatch
 from dreamserve_client.clock import Clock, Pacer
 from dreamserve_client.errors import ServerUnavailable, UnsafeAction
-from dreamserve_client.limits import Limits
+from dreamserve_client.limits import CameraWatch, Limits
 from dreamserve_client.playback import Playback, read_observation
 from dreamserve_client.robot import Robot
 

@@ -70,9 +70,8 @@ class Playback:
     def receive(self, reply: Mapping[str, Any]) -> np.ndarray:
         """Returns the chunk's rows from this step on. They fade in from the last chunk's, while that has any left."""
         rows, index = np.array(reply["actions"], np.float64), self._answered // len(self._sessions)
-        if rows.shape != (
-            shape := (self.robot.horizon - self.robot.unused_rows(index), len(self.robot.action_columns))
-        ):
+        shape = (self.robot.horizon - self.robot.unused_rows(index), len(self.robot.action_columns))
+        if rows.shape != shape:
             raise UnsafeAction(f"a chunk has the shape {rows.shape}; expected {shape}, as the robot's description says")
         if not np.isfinite(rows).all():
             raise UnsafeAction("a chunk holds NaN or infinity; expected finite actions")
@@ -123,10 +122,8 @@ def read_observation(robot: Robot, observed: object) -> dict[str, Any]:
     """One frame from each camera and the state: checked, and copied because drivers reuse their buffers."""
     if not isinstance(observed, Mapping):
         raise TypeError(f"the observation is a {type(observed).__name__}; expected a dict, by the robot's keys")
-    widths, cameras = (
-        {state.key: state.width for state in robot.state},
-        {camera.key: camera for camera in robot.cameras},
-    )
+    widths = {state.key: state.width for state in robot.state}
+    cameras = {camera.key: camera for camera in robot.cameras}
     observation = {key: copy.deepcopy(value) for key, value in observed.items() if key not in (*cameras, *widths)}
     for key in (*cameras, *widths):
         if observed.get(key) is None:

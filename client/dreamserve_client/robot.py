@@ -117,32 +117,17 @@ class Robot:
 
     def describe(self) -> dict[str, Any]:
         """Everything that a client needs in order to build a request and read its reply."""
-        cameras = {
-            c.key: {
-                "kind": "camera",
-                "shape": [c.height, c.width, 3],
-                "dtype": "uint8",
-                "required": not c.optional,
-                "aliases": list(c.aliases),
-            }
-            for c in self.cameras
-        }
-        state = {
-            s.key: {
-                "kind": "state",
-                "shape": [s.width],
-                "dtype": "float32",
-                "required": True,
-                "aliases": list(s.aliases),
-                "min": list(s.low),
-                "max": list(s.high),
-            }
-            for s in self.state
-        }
-        prompt = {"prompt": {"kind": "text", "required": True, "aliases": list(self.prompt_aliases)}}
+
+        def entry(item: Camera | StateField, kind: str, shape: list[int], dtype: str, required: bool) -> dict[str, Any]:
+            return {"kind": kind, "shape": shape, "dtype": dtype, "required": required, "aliases": list(item.aliases)}
+
+        inputs = {c.key: entry(c, "camera", [c.height, c.width, 3], "uint8", not c.optional) for c in self.cameras}
+        for s in self.state:
+            inputs[s.key] = entry(s, "state", [s.width], "float32", True) | {"min": list(s.low), "max": list(s.high)}
+        inputs["prompt"] = {"kind": "text", "required": True, "aliases": list(self.prompt_aliases)}
         return {
             "name": self.name,
-            "inputs": cameras | state | prompt,
+            "inputs": inputs,
             "frames_used": self.frames,
             "frame_offsets": list(self.frame_offsets),
             "may_overlap": self.may_overlap,

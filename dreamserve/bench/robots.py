@@ -7,12 +7,11 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import msgpack
 
-from dreamserve.bench.spread import spread
+from dreamserve.bench.steps import spread
 from dreamserve.errors import StartupError
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.message import with_keys
@@ -27,32 +26,29 @@ _PAGE_SECONDS = 0.5  # how often the live page asks
 class Sample(NamedTuple):
     round_trip_ms: float
     infer_ms: float
-    rebuilt: bool
+    history: str
 
 
-def sample_request(robot: Robot, index: int) -> bytes:
-    observation = sample_observation(robot, index)
-    frames = {camera.key: clip for camera, clip in zip(robot.cameras, observation.frames, strict=True)}
-    return pack({**frames, **observation.state, "prompt": observation.prompt, "executed": observation.executed})
+def sample_requests(robot: Robot) -> list[bytes]:
+    """An episode's first three. All later ones are like the third."""
+    keys, seen = [camera.key for camera in robot.cameras], (sample_observation(robot, index) for index in range(3))
+    return [
+        pack({**dict(zip(keys, one.frames, strict=True)), **one.state, "prompt": one.prompt, "executed": one.executed})
+        for one in seen
+    ]
 
 
-def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
+def run_robot(url: str, robot: Robot, requests: list[bytes], steps: int) -> list[Sample]:
     """On a bare connection: RemotePolicy would add its packing to the times, and hide a failed step by retrying."""
-    own, samples, request = (
-        {"session_id": f"bench-{uuid.uuid4()}"},
-        [],
-        cache(lambda index: sample_request(robot, index)),
-    )
+    own, samples = {"session_id": f"bench-{uuid.uuid4()}"}, []
     try:
         with Connection(Address(url)) as connection:
             for step in range(steps):
                 index = step % robot.commits.max_chunks if robot.commits else step
-                message, start = with_keys(request(min(index, 2)), own | {"step_index": index}), time.perf_counter()
+                message, start = with_keys(requests[min(index, 2)], own | {"step_index": index}), time.perf_counter()
                 answer = connection.exchange(message)
                 milliseconds, reply = 1000 * (time.perf_counter() - start), msgpack.unpackb(answer)
-                samples.append(
-                    Sample(milliseconds, reply["server_timing"]["infer_ms"], reply["session"]["history"] == "rebuilt")
-                )
+                samples.append(Sample(milliseconds, reply["server_timing"]["infer_ms"], reply["session"]["history"]))
             connection.exchange(pack(own | {"endpoint": "reset"}))
     except PolicyError as error:
         raise StartupError(f"a step failed during the benchmark: {error}") from error
@@ -60,7 +56,7 @@ def run_robot(url: str, robot: Robot, steps: int) -> list[Sample]:
 
 
 def time_one_robot(url: str, robot: Robot, steps: int) -> dict[str, Any]:
-    samples = run_robot(url, robot, steps)
+    samples = run_robot(url, robot, sample_requests(robot), steps)
     return {
         "added_ms": spread(sample.round_trip_ms - sample.infer_ms for sample in samples),
         "infer_ms": spread(sample.infer_ms for sample in samples),
@@ -69,18 +65,18 @@ def time_one_robot(url: str, robot: Robot, steps: int) -> dict[str, Any]:
 
 def time_many_robots(url: str, robot: Robot, robots: int, steps: int, rounds: int) -> dict[str, Any]:
     """Each robot asks again as soon as it is answered."""
-    rates, samples = [], []
+    rates, samples, requests = [], [], sample_requests(robot)
     with ThreadPoolExecutor(robots) as threads:
         for _ in range(rounds):
             start = time.perf_counter()
-            for run in threads.map(lambda _: run_robot(url, robot, steps), range(robots)):
+            for run in threads.map(lambda _: run_robot(url, robot, requests, steps), range(robots)):
                 samples += run
             rates.append(robots * steps / (time.perf_counter() - start))
     return {
         "robots": robots,
         "steps_per_second": spread(rates),
         "round_trip_ms": spread(sample.round_trip_ms for sample in samples),
-        "found_their_blocks": 1 - sum(sample.rebuilt for sample in samples) / len(samples),
+        "found_their_blocks": 1 - sum(sample.history == "rebuilt" for sample in samples) / len(samples),
     }
 
 

@@ -3,21 +3,28 @@
 import hashlib
 import resource
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+import numpy as np
 import torch
 
-from dreamserve.bench.spread import spread
 from dreamserve.policy import Arrays
 from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.runner.runner import Runner
-from dreamserve.runner.sample_episode import SampleStep, walk_window
+from dreamserve.runner.warmup import SampleStep, walk_window
+
+
+def spread(samples: Iterable[float]) -> dict[str, float]:
+    low, median, p99, high = np.percentile(values := list(samples), [0, 50, 99, 100]).tolist()
+    return {"p50": median, "p99": p99, "min": low, "max": high, "n": len(values)}
 
 
 def _execute(runner: Runner, step: SampleStep, filled: bool = True) -> Chunk:
-    return runner.execute(Journal("", step.journal), step.request, range(step.need.total), filled)
+    lease = runner.kv_cache.lease(range(step.need.total), filled)
+    return runner.execute(Journal("", step.journal), step.request, lease)
 
 
 def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[list[SampleStep], list[Chunk]]:

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-from dreamserve.bench.robots import open_page, sample_request, time_many_robots, time_one_robot
+from dreamserve.bench.robots import open_page, sample_requests, time_many_robots, time_one_robot
 from dreamserve.bench.steps import matmul_tflops, peak_memory_bytes, time_baseline, time_kept, time_rebuilt, write_trace
-from dreamserve.config import Config
+from dreamserve.config import MODEL_SETTINGS, Config
 from dreamserve.engine.engine import VERSION, Engine
-from dreamserve.engine.worker import Worker
 from dreamserve.errors import StartupError
 from dreamserve.loading.families import OpenedModel, open_model
 from dreamserve.planning.dry_run import count_model
-from dreamserve.planning.estimate import NoEstimate, estimate, estimate_figures
+from dreamserve.planning.estimate import describe_speed
 from dreamserve.planning.plan import Plan
 from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
@@ -35,9 +34,8 @@ _SOCKET_CALLS = 4  # for each of --windows, where a window is long, or unknown t
 
 def run_suite(config: Config, layers: int | None, windows: int, robots: int, trace: Path | None) -> dict[str, Any]:
     # Of the config, only what concerns the model applies: the benchmark's servers are private and store nothing.
-    config = replace(config, host="127.0.0.1", port=0, reply="map", api_key=None, tls_cert=None, tls_key=None)
-    config = replace(config, state_dir="none", record=None, record_budget=Config.record_budget, step_timeout=None)
-    config = replace(config, history=True, state_check="refuse", journal_budget=None)
+    of_the_model = {name: getattr(config, name) for name in (*MODEL_SETTINGS, "replicas")}
+    config = Config(**of_the_model, port=0, state_dir="none", history=True)
     if config.replicas and (layers or trace or not robots):
         raise StartupError(
             "--replicas times only robots through the socket; leave out --layers, --trace and --robots 0"
@@ -58,26 +56,23 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         sizes = sorted({1, config.replicas})
         return figures | {"fleets": [_time_fleet(replace(config, replicas=n), model, windows, robots) for n in sizes]}
 
+    plans: list[Plan] = []
+
+    def time_device(runner: Runner) -> None:
+        plans.append(runner.plan)
+        figures.update(_time_device(runner, windows, trace))
+
     # The pool is only as large as these robots can use.
-    with _started(replace(config, max_sessions=max(robots, 1)), model) as engine:
-        worker = engine.backend
-        assert isinstance(worker, Worker)
-        figures |= worker.on_device(lambda runner: _time_device(runner, windows, trace))
+    with _started(replace(config, max_sessions=max(robots, 1)), model, time_device) as engine:
         if robots:
             calls = _SOCKET_CALLS if figures["full_cache"] else len(figures["kept"]["calls"])
             figures["socket"] = _time_socket(engine, robots, steps=windows * calls)
-        runtime, plan = engine.stats()["runtime"], worker.on_device(lambda runner: runner.plan)
-    as_it_ran = replace(plan, placement=replace(plan.placement, compile=runtime["compile"]))
-    return figures | _calculate(config, model, as_it_ran, layers) | {"runtime": runtime, "compile": runtime["compile"]}
-
-
-def _calculate(config: Config, model: OpenedModel, plan: Plan, layers: int | None) -> dict[str, Any]:
-    work = count_model(config, model, plan.placement, layers)
-    counted = {"tflop_per_call": work.tflop_per_call, "work_varies": work.depends_on_values} if work else {}
-    try:
-        return counted | estimate_figures(estimate(work, plan, config.attention, model.policy.robots[None]))
-    except NoEstimate as reason:
-        return counted | estimate_figures(reason)
+        runtime = engine.stats()["runtime"]
+    as_it_ran = replace(plans[0], placement=replace(plans[0].placement, compile=runtime["compile"]))
+    if work := count_model(config, model, as_it_ran.placement, layers):
+        figures |= {"tflop_per_call": work.tflop_per_call, "work_varies": work.depends_on_values}
+    speed, _ = describe_speed(lambda: work, as_it_ran, config.attention, model.policy)
+    return figures | speed | {"runtime": runtime, "compile": runtime["compile"]}
 
 
 def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, Any]:
@@ -104,7 +99,7 @@ def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, 
 def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
     robot, config = engine.policy.robots[None], engine.config
     log.info("timing robots through the socket")
-    figures: dict[str, Any] = {"request_bytes": len(sample_request(robot, 2))}
+    figures: dict[str, Any] = {"request_bytes": len(sample_requests(robot)[-1])}
     with _serving(engine) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
@@ -122,15 +117,15 @@ def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
 def _time_fleet(config: Config, model: OpenedModel, windows: int, robots: int) -> dict[str, Any]:
     with _started(config, open_model(config, model.downloads.commits)) as engine, _serving(engine) as url:
         timed = time_many_robots(url, engine.policy.robots[None], robots, _SOCKET_CALLS * windows, 5)
-        return {"replicas": config.replicas, "runtime": engine.backend.stats().runtime} | timed
+        return {"replicas": config.replicas, "runtime": engine.backend.runtime()} | timed
 
 
 @contextmanager
-def _started(config: Config, model: OpenedModel) -> Iterator[Engine]:
-    engine = make_engine(config, model)
+def _started(config: Config, model: OpenedModel, on_warm: Callable[[Runner], None] | None = None) -> Iterator[Engine]:
+    engine = make_engine(config, model, on_warm=on_warm)
     engine.start(keep_revision=False)
     try:
-        engine.wait_until_ready()
+        engine.backend.wait_until_ready()
         yield engine
     finally:
         engine.close(wait=False)

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import entry_points, version
 from typing import NoReturn
 
-from dreamserve.cli.exit import exit_now, on_stop
+from dreamserve.cli.arguments import on_stop
 from dreamserve.errors import StartupError
 from dreamserve.loading.home import keep_compiled_code
 
@@ -19,7 +20,9 @@ COMMANDS = ("serve", "plan", "bench", "replay", "view", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    arguments = _parse(argv)
+    arguments, unknown = _parser().parse_known_args(argv)
+    if unknown:  # under the command's own usage, which lists its flags
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     families = {family.module.partition(".")[0] for family in entry_points(group="dreamserve.families")}
     for package in ("dreamserve", *families):
@@ -34,19 +37,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         status = 1
     except KeyboardInterrupt as interrupt:
         status = 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
-    exit_now(status)
+    with suppress(OSError):  # the terminal has gone
+        sys.stdout.flush()
+    os._exit(status)  # a worker that is loading, or hung on its device, would block or crash the interpreter's clean-up
 
 
 def _interrupt(number: int, frame: object) -> NoReturn:
     """So that a command finishes its files after any signal to stop, as it does after Ctrl-C."""
     raise KeyboardInterrupt(number)
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    arguments, unknown = _parser().parse_known_args(argv)
-    if unknown:  # under the command's own usage, which lists its flags
-        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

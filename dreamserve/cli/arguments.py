@@ -1,6 +1,8 @@
-"""What the commands' parsers share."""
+"""What the commands share: their settings, and how they stop."""
 
 import argparse
+import os
+import signal
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -39,3 +41,19 @@ def typed(kind: Any) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"it {complaint(error)}") from None
 
     return parse
+
+
+def on_stop(handler: Callable[[int, Any], object]) -> None:
+    """For Ctrl-C, a supervisor's stop, and a terminal that closes, unless `nohup` has asked to ignore that."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def check_writable(path: Path, is_folder: bool) -> None:
+    """Now, and not after an hour of steps."""
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.exists(place))
+    wants_folder = is_folder or nearest != path
+    if nearest.is_dir() != wants_folder or not os.access(nearest, os.W_OK):
+        kind = "folder" if wants_folder else "file"
+        raise StartupError(f"cannot write {path}: {nearest} is not a {kind} that you may write to")

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt
 
-from dreamserve.cli.arguments import add_settings, read_config, typed
+from dreamserve.cli.arguments import add_settings, check_writable, read_config, typed
 from dreamserve.config import MODEL_SETTINGS, Count
-from dreamserve.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     logging.getLogger("dreamserve.sessions.events").setLevel(logging.WARNING)  # its own episodes' ends are no news
-    for file in (arguments.json, arguments.trace):
-        if file and (file.is_dir() or not file.parent.is_dir()):
-            raise StartupError(f"cannot write {file}: it is a folder, or its folder does not exist")
+    for file in filter(None, (arguments.json, arguments.trace)):
+        check_writable(file, is_folder=False)
+        file.parent.mkdir(parents=True, exist_ok=True)
     config = read_config(arguments)
     config = replace(config, model=config.model or "random-14b")
     log.info("reading %s", config.model)

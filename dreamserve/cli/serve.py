@@ -2,9 +2,9 @@
 
 import argparse
 import logging
+import os
 
-from dreamserve.cli.arguments import add_settings, read_config
-from dreamserve.cli.exit import exit_now, on_stop
+from dreamserve.cli.arguments import add_settings, on_stop, read_config
 from dreamserve.config import SETTINGS
 from dreamserve.errors import StartupError
 
@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    on_stop(lambda *_: exit_now(0))  # until there is a server, there is nothing to finish
+    on_stop(lambda *_: os._exit(0))  # until there is a server, there is nothing to finish
     config = read_config(arguments)
 
     from dreamserve.server.listener import reserve_port
 
-    listener = reserve_port(config)
+    listener = reserve_port(config, loopback_only=config.model is None)
     log.info("reading %s; connections are refused until that is done", config.model_name)
 
     from dreamserve.server.launch import make_engine

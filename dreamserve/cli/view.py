@@ -1,10 +1,10 @@
 """Look through recordings in a browser. It needs no model."""
 
 import argparse
+import os
 from pathlib import Path
 
-from dreamserve.cli.arguments import add_settings, read_config
-from dreamserve.cli.exit import exit_now, on_stop
+from dreamserve.cli.arguments import add_settings, on_stop, read_config
 
 PORT = "8001"  # beside a server's
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dreamserve.server.viewer import open_viewer
 
-    on_stop(lambda *_: exit_now(0))  # uvicorn takes two of them over, and passes them on once it has stopped
+    on_stop(lambda *_: os._exit(0))  # uvicorn takes two of them over, and passes them on once it has stopped
     with open_viewer(arguments.recordings, read_config(arguments)) as viewer:
         viewer.serve_until_stopped()
     return 0

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm import tqdm
 
-from dreamserve.errors import StartupError
+from dreamserve.errors import Refusal, StartupError
 from dreamserve.evaluation.dataset import Dataset, Episode
 from dreamserve.evaluation.demonstration import Demonstration
 from dreamserve.evaluation.matching import Match
 from dreamserve.evaluation.ranges import format_ranges
 from dreamserve.protocol.limits import PROMPT_BYTES
+from dreamserve.protocol.values import read_text
 from dreamserve.robot import Robot
 
 _PROBLEMS_TOLD = 10
@@ -37,17 +38,15 @@ def check_episodes(
     if robot.action_meaning:
         notes["meaning"] = f"The dataset's actions must mean what the model's do. {robot.action_meaning}"
     extents: dict[str, np.ndarray] = {}  # by state key, and for "actions": (2, width), the least and the greatest
-    offset = np.zeros(
-        len(robot.action_columns)
-    )  # of the actions from the pose at the same step, averaged over episodes
+    offset = np.zeros(len(robot.action_columns))  # the actions' mean distance from the pose at the same step
     for episode in tqdm(episodes, "checking", unit="episode", leave=False, disable=None):
         try:
             shown = Demonstration(dataset, episode, match, robot)
             _check_times(shown.times, dataset.fps)
             for prompt in shown.prompts:
-                _check_prompt(prompt)
+                read_text("prompt", prompt.encode(errors="surrogatepass"), PROMPT_BYTES)  # as the server will
             footage = {key: camera.check(shown.times) for key, camera in shown.cameras().items()}
-        except StartupError as error:
+        except (StartupError, Refusal) as error:
             problems[episode.index] = f"  episode {episode.index}: {error}"
             if len(problems) > _PROBLEMS_TOLD:
                 break
@@ -96,15 +95,6 @@ def _check_times(times: np.ndarray, fps: float) -> None:
         raise StartupError(
             f"row {row} has the timestamp {times[row]:.3f} s; expected {expected[row]:.3f} s at {fps:g} rows a second"
         )
-
-
-def _check_prompt(prompt: str) -> None:
-    try:
-        encoded = prompt.encode()
-    except UnicodeEncodeError:
-        raise StartupError(f"its task {prompt!a:.80} is not valid Unicode") from None
-    if len(encoded) > PROMPT_BYTES:
-        raise StartupError(f"its task has {len(encoded):,} bytes; expected at most {PROMPT_BYTES:,}")
 
 
 def _refusal(dataset: Dataset, episodes: Sequence[Episode], problems: Mapping[int, str]) -> str:

@@ -5,21 +5,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dreamserve.errors import StartupError, one_line
-from dreamserve.evaluation.files import INFO, Files
 from dreamserve.evaluation.frames import Video
 from dreamserve.evaluation.ranges import as_ranges, format_ranges
+from dreamserve.loading.files import Files
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
-MODALITY = "meta/modality.json"
+INFO, MODALITY = "meta/info.json", "meta/modality.json"
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ def reading(file: str) -> Iterator[None]:
 
 class Dataset:
     def __init__(self, name: str) -> None:
-        self.name, self.files = name, Files(name)
+        self.name, self.files = name, Files(name, kind="dataset")
         if not (path := self.files.find(INFO)):
             raise StartupError(f"{name} has no {INFO}; expected a dataset in LeRobot's format")
         with reading(INFO):
@@ -81,8 +79,6 @@ class Dataset:
             self.features = {key: _read_feature(spec) for key, spec in self._info["features"].items()}
             self._discarded = set(self._info.get("discarded_episode_indices") or ())
         self.modalities = self._read_modalities()
-        # Neighbouring episodes share these, and would each read the same again.
-        self._row_groups, self._row_group = lru_cache(2)(_row_groups), lru_cache(2)(_row_group)
 
     def episodes(self, chosen: Sequence[range] | None) -> list[Episode]:
         """In order. Without a choice: all but those that the dataset marks as discarded, which training leaves out."""
@@ -104,16 +100,12 @@ class Dataset:
 
     def table(self, episode: Episode, columns: Sequence[str]) -> pa.Table:
         file = self._file("data_path", episode, "data")
-        path, names = self.files.path(file), tuple(dict.fromkeys(columns))
+        path, names = self.files.path(file), list(dict.fromkeys(columns))
         with reading(file):
-            if episode.place is None:
-                table = _row_group(path, None, names)
-            else:
-                metadata, bounds = self._row_groups(path)
-                groups = [group for group, (low, high) in enumerate(bounds) if low <= episode.index <= high]
-                names = tuple(dict.fromkeys((*names, "episode_index")))
-                parts = (self._row_group(path, group, names, metadata) for group in groups or [0])
-                table = pa.concat_tables(part.filter(pc.equal(part["episode_index"], episode.index)) for part in parts)
+            if missing := sorted({*names} - {*pq.read_schema(path).names}):
+                raise KeyError(missing[0])
+            rows = None if episode.place is None else [("episode_index", "=", episode.index)]
+            table = pq.read_table(path, columns=names, filters=rows, partitioning=None, use_threads=False)
         if len(table) != episode.length or not len(table):
             raise StartupError(f"{file} has {len(table)} rows of it; meta/episodes says {episode.length}")
         return table
@@ -196,21 +188,3 @@ def _read_feature(spec: Mapping[str, Any]) -> Feature:
         [names] = names.values()
     named = isinstance(names, list) and len(names) == width
     return Feature(str(spec["dtype"]), width, tuple(map(str, names or ())) if named else ())
-
-
-def _row_groups(path: Path) -> tuple[pq.FileMetaData, list[tuple[float, float]]]:
-    """With the first and last episode that each row group may hold."""
-    metadata = pq.read_metadata(path)
-    column = [metadata.schema.column(index).path for index in range(metadata.num_columns)].index("episode_index")
-    statistics = (metadata.row_group(group).column(column).statistics for group in range(metadata.num_row_groups))
-    return metadata, [(s.min, s.max) if s and s.has_min_max else (-math.inf, math.inf) for s in statistics]
-
-
-def _row_group(path: Path, group: int | None, columns: Sequence[str], metadata: pq.FileMetaData = None) -> pa.Table:
-    """Without a group, the whole file."""
-    with pq.ParquetFile(path, metadata=metadata) as parquet:
-        for column in columns:
-            if column not in parquet.schema_arrow.names:
-                raise KeyError(column)
-        groups = range(parquet.num_row_groups) if group is None else [group]
-        return parquet.read_row_groups(groups, list(columns), use_threads=False)

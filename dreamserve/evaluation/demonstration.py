@@ -28,9 +28,9 @@ class Demonstration:
         self._dataset, self._episode, self._match, self._robot = dataset, episode, match, robot
         sources = (*match.state.values(), *match.actions.values())
         self._table = dataset.table(episode, ["timestamp", match.prompt, *(source.feature for source in sources)])
-        self.times = self._numbers("timestamp", 1)[:, 0]  # (T,) seconds
-        self.state = {key: self._select(source) for key, source in match.state.items()}  # each (T, width)
-        self.actions = np.hstack([self._select(source) for source in match.actions.values()])  # (T, columns)
+        self.times = self._numbers(Source("timestamp", (0,)))[:, 0]  # (T,) seconds
+        self.state = {key: self._numbers(source) for key, source in match.state.items()}  # each (T, width)
+        self.actions = np.hstack([self._numbers(source) for source in match.actions.values()])  # (T, columns)
         self.starts = request_steps(robot, episode)
         self.chunks = [range(*ends) for ends in pairwise([*self.starts, episode.length])]  # the rows of each
         self.prompts = self._read_prompts(match.prompt)  # one for each request
@@ -75,14 +75,12 @@ class Demonstration:
                     request[key] = np.array([held[row][view] for row in clip])
                 yield request | {"prompt": prompt}
 
-    def _select(self, source: Source) -> np.ndarray:
-        return self._numbers(source.feature, self._dataset.features[source.feature].width, source.columns)
-
-    def _numbers(self, feature: str, width: int, columns: Sequence[int] | None = None) -> np.ndarray:
+    def _numbers(self, source: Source) -> np.ndarray:
+        feature, columns = source.feature, list(source.columns or ())
+        width = 1 if feature == "timestamp" else self._dataset.features[feature].width
         values = self._flat(feature, width)
         if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type) or values.type == pa.bool_()):
             raise StartupError(f"{feature!r} holds {values.type}; expected numbers")
-        columns = list(columns or range(width))
         numbers = values.to_numpy(zero_copy_only=False).astype(np.float64).reshape(-1, width)[:, columns]
         for row, column in np.argwhere(~np.isfinite(numbers)):
             raise StartupError(f"{feature!r}[{columns[column]}] is {numbers[row, column]} in row {row}")

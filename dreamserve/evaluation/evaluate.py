@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import ascii_uppercase
 
+from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.evaluation.checks import Checked, check_episodes
 from dreamserve.evaluation.dataset import Dataset, Episode
 from dreamserve.evaluation.matching import Match, check_keys, match_robot
-from dreamserve.evaluation.player import play
+from dreamserve.evaluation.player import Run, play
 from dreamserve.evaluation.ranges import as_ranges, format_ranges
-from dreamserve.evaluation.results import Results, read_results, server_folder
-from dreamserve.evaluation.run import Run
-from dreamserve.evaluation.scores import RESEEDED, Scores, score
+from dreamserve.evaluation.results import Results, read_results
+from dreamserve.evaluation.scores import Scores, score
 from dreamserve.evaluation.servers import Server
-from dreamserve.evaluation.wording import counted
+from dreamserve.evaluation.wording import RESEEDED, counted
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,13 @@ class Evaluation:
         folder: Path,
         chosen: Sequence[range] | None,
         mapped: Mapping[str, str],
-        api_key: str | None,
-        state_check: str,
+        config: Config,
     ) -> None:
         """`targets` are URLs, whose results go to `folder`, or folders that hold results already."""
         self.dataset = dataset = Dataset(dataset_name)
         found: list[Server | Results] = []
         for target in targets:
-            found += [Server(target, api_key)] if _is_url(target) else read_results(Path(target).expanduser())
+            found += [Server(target, config.api_key)] if _is_url(target) else read_results(Path(target).expanduser())
         if len(found) > len(ascii_uppercase):
             raise StartupError(f"there are {len(found)} servers to compare; expected at most {len(ascii_uppercase)}")
         check_keys(mapped, [one.description.robot for one in found])
@@ -47,7 +46,7 @@ class Evaluation:
         for one in found:
             if isinstance(one, Server):
                 match = match_robot(dataset, one.description.robot, mapped)
-                results = Results(server_folder(folder, servers.index(one)), one.url, one.description, match.describe())
+                results = Results(folder / str(servers.index(one) + 1), one.url, one.description, match.describe())
                 results.check_continues()
                 parts.append((one, results, match))
             else:
@@ -61,7 +60,8 @@ class Evaluation:
         for name, (server, results, match) in zip(ascii_uppercase, parts, strict=False):
             robot = results.description.robot
             if (key := repr((robot, match))) not in checked:
-                checked[key] = check_episodes(dataset, self.episodes, match, robot, state_check if server else "warn")
+                state_check = config.state_check if server else "warn"
+                checked[key] = check_episodes(dataset, self.episodes, match, robot, state_check)
             self.runs.append(Run(name, server, results, dataset, match, checked[key]))
             _check_same_data(self.runs[-1])
 
@@ -99,9 +99,8 @@ def _is_url(target: str) -> bool:
 
 
 def _check_comparable(results: Results, match: Match, first: Results, first_match: Match) -> None:
-    own, other = (
-        f"{r.horizon} rows of {r.action_columns}" for r in (results.description.robot, first.description.robot)
-    )
+    robots = (results.description.robot, first.description.robot)
+    own, other = (f"{robot.horizon} rows of {robot.action_columns}" for robot in robots)
     if own != other:
         raise StartupError(
             f"{results.url} answers with {own}, and {first.url} with {other}; evaluate them one at a time"

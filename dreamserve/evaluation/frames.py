@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -16,12 +16,8 @@ from PIL import Image
 from dreamserve.errors import StartupError, one_line
 
 Frames = Generator[np.ndarray, None, None]  # each (H, W, 3) uint8 RGB
+Footage = tuple[tuple[int, ...], int]  # its height and width, and a checksum
 _SEEK_MARGIN = 1.0  # seconds. A seek goes by the order of decoding, and may land on a frame that is shown later
-
-
-class Footage(NamedTuple):
-    size: tuple[int, ...]  # height and width
-    checksum: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Video:
         """That every row has its frame. Only the first is decoded."""
         with self._open() as (container, stream):
             stamps, checksum = self._index(container, stream, times)
-            return Footage(next(self._decode(container, stream, stamps[:1])).shape[:2], checksum)
+            return next(self._decode(container, stream, stamps[:1])).shape[:2], checksum
 
     def frames(self, times: np.ndarray, rows: Sequence[int]) -> Frames:
         """`rows` are in order."""
@@ -106,7 +102,7 @@ class Pictures:
         checksum = 0
         for row in range(len(times)):
             checksum = zlib.crc32(self._file(row), checksum)
-        return Footage(next(self.frames(times, [0])).shape[:2], checksum)
+        return next(self.frames(times, [0])).shape[:2], checksum
 
     def frames(self, times: np.ndarray, rows: Sequence[int]) -> Frames:
         for row in rows:

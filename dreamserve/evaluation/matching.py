@@ -65,17 +65,12 @@ def match_robot(dataset: Dataset, robot: Robot, mapped: Mapping[str, str]) -> Ma
     problems += _shared_cameras(found["camera"], robot, mapped)
     problems = problems or _reordered_actions(dataset, robot, found["state"], found["action"])
     if problems:
-        raise StartupError(
-            "\n".join(
-                [
-                    f"{dataset.name} does not fit the robot {robot.name!r}:",
-                    *problems,
-                    "Name each with --map KEY=FEATURE, some columns with --map 'KEY=FEATURE[0:7]', or all the",
-                    f"actions in the order above with --map {WHOLE_ROW}=FEATURE. The dataset has:",
-                    *_inventory(dataset),
-                ]
-            )
+        remedy = (
+            "Name each with --map KEY=FEATURE, some columns with --map 'KEY=FEATURE[0:7]', or all the\n"
+            f"actions in the order above with --map {WHOLE_ROW}=FEATURE. The dataset has:"
         )
+        heading = f"{dataset.name} does not fit the robot {robot.name!r}:"
+        raise StartupError("\n".join([heading, *problems, remedy, *_inventory(dataset)]))
     return Match(found["camera"], found["state"], found["action"], found["text"]["prompt"])
 
 

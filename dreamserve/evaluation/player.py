@@ -4,9 +4,10 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,37 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dreamserve.errors import StartupError
-from dreamserve.evaluation.dataset import Episode
-from dreamserve.evaluation.demonstration import request_steps
-from dreamserve.evaluation.results import AnswerFolder, Answers
-from dreamserve.evaluation.run import Run
-from dreamserve.evaluation.servers import AWAY_SECONDS, LOADING_SECONDS, Server
+from dreamserve.evaluation.checks import Checked
+from dreamserve.evaluation.dataset import Dataset, Episode
+from dreamserve.evaluation.demonstration import Demonstration, request_steps
+from dreamserve.evaluation.matching import Match
+from dreamserve.evaluation.results import AnswerFolder, Answers, Results
+from dreamserve.evaluation.servers import Server
+from dreamserve.robot import Robot
 from dreamserve_client import HistoryLost, PolicyError, RemotePolicy
 from dreamserve_client.background import in_background
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3  # at one episode
+
+
+class Run(NamedTuple):
+    """One server's part in an evaluation."""
+
+    name: str  # A, B, ...
+    server: Server | None  # None: the results were saved
+    results: Results
+    dataset: Dataset
+    match: Match
+    checked: Checked
+
+    @property
+    def robot(self) -> Robot:
+        return self.results.description.robot
+
+    def demonstration(self, episode: Episode) -> Demonstration:
+        return Demonstration(self.dataset, episode, self.match, self.robot)
 
 
 class _Job(NamedTuple):
@@ -36,25 +57,23 @@ class _Job(NamedTuple):
 
 def play(runs: Sequence[Run], episodes: Sequence[Episode]) -> None:
     """Whatever the results lack. Each episode is kept as it ends, so an error or Ctrl-C loses only those under way."""
-    jobs: dict[int, list[_Job]] = defaultdict(list)
-    for run in runs:
-        if run.server is None:
-            continue
+    jobs = [job for run in runs for job in _jobs(run, episodes, run is runs[0])]
+    if jobs := sorted(jobs, key=lambda job: job.episode.index):
+        if kept := len(episodes) - len({job.episode.index for job in jobs}):
+            log.info("%d of the %d episodes were played before", kept, len(episodes))
+        with logging_redirect_tqdm(), closing(_Player(jobs)) as player:
+            player.run()
+
+
+def _jobs(run: Run, episodes: Sequence[Episode], is_first: bool) -> Iterator[_Job]:
+    if run.server:
         takes: list[tuple[AnswerFolder, int | None]] = [(run.results.answers, None)]
-        if run is runs[0] and run.server.another_seed is not None:
+        if is_first and run.server.another_seed is not None:
             takes.insert(0, (run.results.reseeded, run.server.another_seed))  # first, so no episode is without it
         done = {folder: folder.episodes() for folder, _ in takes}
         for episode in episodes:
             if left := [take for take in takes if episode.index not in done[take[0]]]:
-                jobs[episode.index].append(_Job(run, run.server, episode, left))
-    if jobs:
-        if kept := len(episodes) - len(jobs):
-            log.info("%d of the %d episodes were played before", kept, len(episodes))
-        with (
-            logging_redirect_tqdm(),
-            closing(_Player([job for index in sorted(jobs) for job in jobs[index]])) as player,
-        ):
-            player.run()
+                yield _Job(run, run.server, episode, left)
 
 
 class _Player:
@@ -74,7 +93,9 @@ class _Player:
         for queue in self._queues.values():
             servers = dict.fromkeys(job.server for job in queue)
             for _ in range(min(queue[0].server.lanes, len(queue))):
-                self._start_lane(queue, {server: self._connect(server) for server in servers})
+                policies = {server: server.connect() for server in servers}
+                self._policies += policies.values()
+                self._lanes.append(in_background(partial(self._work, queue, policies)))
         for lane in futures.wait(self._lanes, return_when=futures.FIRST_EXCEPTION).done:
             lane.result()
 
@@ -85,29 +106,16 @@ class _Player:
         futures.wait(self._lanes, timeout=1)  # one that is waiting for a server's status is left behind
         self._progress.close()
 
-    def _connect(self, server: Server) -> RemotePolicy:
-        try:
-            policy = RemotePolicy(
-                server.socket_url, server.api_key, timeout=AWAY_SECONDS, start_timeout=LOADING_SECONDS
-            )
-        except PolicyError as error:
-            raise StartupError(f"cannot evaluate {server.url}: {error}") from None
-        self._policies.append(policy)
-        return policy
-
-    def _start_lane(self, queue: deque[_Job], policies: dict[Server, RemotePolicy]) -> None:
-        def work() -> None:
-            while not self._stopping.is_set():
-                try:
-                    job = queue.popleft()
-                except IndexError:
-                    return
-                try:
-                    self._do(job, policies[job.server])
-                except (PolicyError, StartupError) as error:
-                    raise StartupError(f"episode {job.episode.index} on {job.server.url}: {error}") from error
-
-        self._lanes.append(in_background(work))
+    def _work(self, queue: deque[_Job], policies: dict[Server, RemotePolicy]) -> None:
+        while not self._stopping.is_set():
+            try:
+                job = queue.popleft()
+            except IndexError:
+                return
+            try:
+                self._do(job, policies[job.server])
+            except (PolicyError, StartupError) as error:
+                raise StartupError(f"episode {job.episode.index} on {job.server.url}: {error}") from error
 
     def _do(self, job: _Job, policy: RemotePolicy) -> None:
         for folder, seed in job.takes:

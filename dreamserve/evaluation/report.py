@@ -13,10 +13,10 @@ from PIL import Image
 from dreamserve.evaluation import wording
 from dreamserve.evaluation.charts import GREY, Stroke, colour, data_url, line_chart
 from dreamserve.evaluation.dataset import Episode
+from dreamserve.evaluation.player import Run
 from dreamserve.evaluation.ranges import format_ranges
-from dreamserve.evaluation.run import Run
-from dreamserve.evaluation.scores import RESEEDED, STILL, Moment, Scores
-from dreamserve.evaluation.wording import Figures
+from dreamserve.evaluation.scores import Moment, Scores
+from dreamserve.evaluation.wording import RESEEDED, STILL, Figures
 
 _DEMONSTRATED = Stroke("demonstrated", GREY, width=4, opacity=0.5)
 _PICTURE_SIZE = (400, 300)
@@ -37,6 +37,7 @@ def render_report(scores: Scores, runs: Sequence[Run], episodes: Sequence[Episod
     templates.filters |= {"number": wording.number, "counted": wording.counted, "setting": wording.setting}
     return templates.from_string((files(__package__) / "report.html").read_text(encoding="utf-8")).render(
         **figures,
+        theme=(files("dreamserve.page") / "ui" / "theme.css").read_text(encoding="utf-8"),
         caveat=wording.CAVEAT,
         distinctions=wording.distinctions,
         episode_ranges=format_ranges(figures["episodes"]),

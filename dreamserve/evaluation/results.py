@@ -8,7 +8,6 @@ FOLDER/2/...
 
 import io
 import json
-import uuid
 import zipfile
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -16,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamserve.errors import StartupError, one_line
-from dreamserve.evaluation.servers import Description
+from dreamserve.errors import StartupError, needing_to, one_line
+from dreamserve.evaluation.servers import Description, changes
+from dreamserve.loading.home import write_whole
 from dreamserve.robot import stored_robot
 
 FORMAT = 1
@@ -47,7 +47,7 @@ class AnswerFolder:
 
     def write(self, episode: int, answers: Answers) -> None:
         np.savez(packed := io.BytesIO(), **vars(answers))
-        _write_file(self._file(episode), packed.getvalue())
+        write_file(self._file(episode), packed.getvalue())
 
     def _file(self, episode: int) -> Path:
         return self.path / f"{episode:06d}.npz"
@@ -75,11 +75,7 @@ class Results:
         if not (self.answers.episodes() or self.reseeded.episodes()):
             return
         saved = _read_header(self.path)
-        moved = (
-            f"{key} is {new}, and was {saved.inputs.get(key)}"
-            for key, new in self.inputs.items() - saved.inputs.items()
-        )
-        if change := self.description.change_from(saved.description) or "; ".join(sorted(moved)):
+        if change := changes(self.description.settings | self.inputs, saved.description.settings | saved.inputs):
             raise StartupError(
                 f"{self.path.parent} holds other results than {self.url} would add: {change}. Give --save a new folder"
             )
@@ -87,35 +83,22 @@ class Results:
     def start(self) -> None:
         header = {"format": FORMAT, "url": self.url, "inputs": self.inputs} | vars(self.description)
         header["robot"] = self.description.robot.describe()
-        _write_file(self.path / _HEADER, json.dumps(header, indent=2).encode())
-
-
-def server_folder(folder: Path, number: int) -> Path:
-    return folder / str(number + 1)
+        write_file(self.path / _HEADER, json.dumps(header, indent=2).encode())
 
 
 def read_results(folder: Path) -> list[Results]:
     """Of every server that a run saved there, or of one if `folder` is that server's own."""
     if (folder / _HEADER).is_file():
         return [_read_header(folder)]
-    paths = takewhile(lambda path: (path / _HEADER).is_file(), (server_folder(folder, number) for number in count()))
+    paths = takewhile(lambda path: (path / _HEADER).is_file(), (folder / str(number) for number in count(1)))
     if results := [_read_header(path) for path in paths]:
         return results
     raise StartupError(f"{folder} is neither a server's URL, such as ws://HOST:8000, nor a folder that --save wrote")
 
 
-def _write_file(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from error
+def write_file(path: Path, content: bytes) -> None:
+    with needing_to(f"write {path}"):
+        write_whole(path, content)
 
 
 def _read_header(path: Path) -> Results:

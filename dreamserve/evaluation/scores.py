@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dreamserve.evaluation.dataset import Episode
-from dreamserve.evaluation.intervals import interval
-from dreamserve.evaluation.run import Run
-from dreamserve.evaluation.wording import verdict
+from dreamserve.evaluation.player import Run
+from dreamserve.evaluation.wording import RESEEDED, STILL, verdict
 from dreamserve.robot import Robot
 
 MOMENTS = 6
-STILL, RESEEDED = "holding_still", "another_seed"
+CONFIDENCE = 0.95
 
 
 class Moment(NamedTuple):
@@ -110,14 +109,9 @@ def _choose_moments(worst: Sequence[list[Moment]]) -> list[Moment]:
 
 
 def _about(run: Run) -> dict[str, Any]:
-    results = run.results
-    return {
-        "name": run.name,
-        "url": results.url,
-        "saved": None if run.server else str(results.path),
-        "settings": results.description.runtime | results.description.settings,
-        "inputs": results.inputs,
-    }
+    results, described = run.results, run.results.description
+    where = {"name": run.name, "url": results.url, "saved": None if run.server else str(results.path)}
+    return where | {"settings": described.runtime | described.settings, "inputs": results.inputs}
 
 
 def _figures(tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[str]) -> dict[str, Any]:
@@ -140,3 +134,27 @@ def _figures(tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[s
         figures["interval"] = None if bounds is None else by_column(bounds)
         figures["distance"] = by_column(tally.distance.sum(axis=0) / rows.sum())
     return figures
+
+
+def interval(sums: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """(2, columns) around the mean over all rows, from each episode's sums (episodes, columns) and length (episodes,).
+
+    The rows of an episode are alike, so only episodes count as independent.
+    It is a jackknife over episodes, which for equal lengths is Student's interval. The confidence is for all columns
+    together (Bonferroni), or one of twenty would stand out by chance in most comparisons.
+    """
+    episodes, columns = sums.shape
+    if episodes < 2:
+        return None
+    without_each = (sums.sum(axis=0) - sums) / (rows.sum() - rows)[:, None]
+    error = np.sqrt((episodes - 1) * without_each.var(axis=0))
+    effective = rows.sum() ** 2 / (rows**2).sum()  # Kish's count of episodes: a few long ones outweigh the rest
+    reach = student_t(1 - (1 - CONFIDENCE) / columns, max(effective - 1, 1)) * error
+    return sums.sum(axis=0) / rows.sum() + np.array([-reach, reach])
+
+
+def student_t(probability: float, degrees: float) -> float:
+    """The bound that |t| stays within. With t = sqrt(degrees) tan(a), the density of a is cos(a) ** (degrees - 1)."""
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1)))
+    return float(np.sqrt(degrees) * np.tan(np.interp(probability * mass[-1], mass, edges)))

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from dreamserve.errors import StartupError
 from dreamserve.robot import Robot
+from dreamserve_client import RemotePolicy
 from dreamserve_client.address import Address
 from dreamserve_client.channel import Channel
 from dreamserve_client.errors import PolicyError
@@ -22,13 +23,10 @@ class Description:
     settings: dict[str, Any]  # what decides its actions. No results are mixed across a change in these
     runtime: dict[str, Any]  # what else is worth telling
 
-    def change_from(self, before: "Description") -> str | None:
-        changes = [
-            f"{name} is {self.settings.get(name)}, and was {before.settings.get(name)}"
-            for name in self.settings | before.settings
-            if self.settings.get(name) != before.settings.get(name)
-        ]
-        return "; ".join(changes) or None
+
+def changes(now: Mapping[str, Any], before: Mapping[str, Any]) -> str:
+    differing = (name for name in {**now, **before} if now.get(name) != before.get(name))
+    return "; ".join(f"{name} is {now.get(name)}, and was {before.get(name)}" for name in differing)
 
 
 class Server:
@@ -38,7 +36,6 @@ class Server:
             self.address = Address(url, api_key)
         except ValueError as error:
             raise StartupError(str(error)) from None
-        self.socket_url = self.address.unrecorded_url()
         status = self._status(FIRST_CONTACT_SECONDS)
         self.description = self._describe(status)
         # As many episodes as run without waiting for each other, or evicting each other's sessions.
@@ -49,8 +46,14 @@ class Server:
         seed = self.description.settings.get("seed")
         return seed ^ 1 if isinstance(seed, int) else None  # a neighbour, which is within the same bounds
 
+    def connect(self) -> RemotePolicy:
+        try:
+            return RemotePolicy(self.address.unrecorded_url(), self.api_key, timeout=AWAY_SECONDS)
+        except PolicyError as error:
+            raise StartupError(f"cannot evaluate {self.url}: {error}") from None
+
     def check_unchanged(self) -> None:
-        if change := self._describe(self._status(AWAY_SECONDS)).change_from(self.description):
+        if change := changes(self._describe(self._status(AWAY_SECONDS)).settings, self.description.settings):
             raise StartupError(f"{self.url} has come back as another server: {change}")
 
     def _status(self, timeout: float) -> dict[str, Any]:
@@ -76,10 +79,8 @@ class Server:
             }
             if model["noise"] == "cpu":  # on a GPU, that is as another seed would be
                 settings["noise"] = "cpu"
-            names = {"model": model["name"], "revision": model["revision"], "adapter": adapter}
-            return Description(
-                Robot.from_description(served["robot"]), settings, names | {"trained": model["trained"]} | runtime
-            )
+            names = {"model": model["name"], "adapter": adapter} | {key: model[key] for key in ("revision", "trained")}
+            return Description(Robot.from_description(served["robot"]), settings, names | runtime)
         except (KeyError, TypeError, AttributeError):
             raise StartupError(
                 f"{self.url} does not describe its robot in /v1/status as this release of dreamserve does"

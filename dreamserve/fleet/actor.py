@@ -1,11 +1,11 @@
-"""What runs in each replica's process."""
+"""What runs in each replica's process. It keeps the journals that it makes, so only what a step adds has to travel."""
 
 import copy
 import logging
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +13,9 @@ import ray
 
 from dreamserve.config import Config
 from dreamserve.errors import DeviceLost
-from dreamserve.fleet.journals import HeldJournals, JournalChange
 from dreamserve.loading.families import open_model
 from dreamserve.loading.hub import Commits
-from dreamserve.policy import Adapter, BlockNeed, Request
+from dreamserve.policy import Adapter, Arrays, BlockNeed, Request
 from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.robot import Robot
 from dreamserve.runner.blocks import PoolState
@@ -25,11 +24,32 @@ from dreamserve.runner.start import check_fit, start_runner
 
 
 @dataclass(frozen=True)
+class JournalChange:
+    """What a step did to its journal. Arrays never change, so the other side has any that is the same object."""
+
+    dropped: frozenset[str]
+    added: Arrays
+    taken: Mapping[str, str]  # the names that it gave to inputs of the request
+
+    @classmethod
+    def between(cls, before: Arrays, inputs: Arrays, after: Arrays) -> "JournalChange":
+        new = {name: array for name, array in after.items() if name not in before or before[name] is not array}
+        sent = {id(array): name for name, array in inputs.items()}
+        taken = {name: sent[id(array)] for name, array in new.items() if id(array) in sent}
+        added = {name: array for name, array in new.items() if name not in taken}
+        return cls(frozenset(before.keys() - after.keys()), added, taken)
+
+    def applied_to(self, before: Arrays, inputs: Arrays) -> Arrays:
+        kept = {name: array for name, array in before.items() if name not in self.dropped}
+        return {**kept, **self.added, **{name: inputs[source] for name, source in self.taken.items()}}
+
+
+@dataclass(frozen=True)
 class Holdings:
     """What a replica has in memory. It changes only in a call, and every call reports it."""
 
     pool: PoolState
-    journals: Mapping[str, str] = field(default_factory=dict)  # the tag, by episode
+    journals: Mapping[str, str]  # the tag, by episode
     journal_bytes: int = 0
 
 
@@ -41,7 +61,6 @@ class ReplicaReport:
     robots: Mapping[Adapter, Robot]
     settings: Mapping[str, str]  # what else decides the actions, by a name fit for a message
     runtime: Mapping[str, Any]
-    block_bytes: int
     plan: list[str]
     timings: WarmupTimings
     pool: PoolState
@@ -65,7 +84,7 @@ class RunnerActor:
         self._config, self._commits = config, commits
         self._runner: Runner | None = None
         self._runtime: Mapping[str, Any] = {}  # as the fleet was told
-        self._journals = HeldJournals(config.max_sessions, config.max_journal_bytes)
+        self._journals: dict[str, Journal] = {}  # each episode's last, until the front end releases it
         self._used = False
 
     def is_fresh(self) -> bool:
@@ -89,7 +108,6 @@ class RunnerActor:
             robots=model.policy.robots,
             settings=settings,
             runtime=runner.runtime,
-            block_bytes=plan.block_bytes,
             plan=plan.describe(),
             timings=runner.timings,
             pool=runner.pool.state(),
@@ -101,7 +119,7 @@ class RunnerActor:
         runner.probe()
         for episode in episodes:
             runner.pool.release(episode)
-            self._journals.release(episode)
+            self._journals.pop(episode, None)
         return self._holdings(runner)
 
     def run(
@@ -112,12 +130,13 @@ class RunnerActor:
         journal, request = copy.deepcopy((journal, request))  # out of Ray's object store, which they would pin
         before = self._journals[journal] if isinstance(journal, str) else journal
         result = runner.run(before, request, need, waiting, urgent)
-        self._journals.keep(after := result.journal)
+        after = self._journals[before.episode] = result.journal
         change = JournalChange.between(before.arrays, request.inputs, after.arrays)
         return replace(result, journal=replace(after, arrays={})), change, self._holdings(runner)
 
     def _holdings(self, runner: Runner) -> Holdings:
-        return Holdings(runner.pool.state(), self._journals.tags(), self._journals.nbytes)
+        tags = {episode: journal.tag for episode, journal in self._journals.items()}
+        return Holdings(runner.pool.state(), tags, sum(journal.nbytes for journal in self._journals.values()))
 
     def _loaded(self) -> Runner:
         if self._runner is None:

@@ -4,15 +4,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 
 from dreamserve.config import Config
-from dreamserve.engine.backend import Backend, BackendStats
-from dreamserve.engine.scheduler import ScheduledStep
+from dreamserve.engine.backend import Backend, QueuedStep
 from dreamserve.errors import StartupError, StepError, one_line
 from dreamserve.fleet.actor import Holdings, ReplicaReport
 from dreamserve.fleet.remote import Remote, ReplicaDown
@@ -48,6 +47,12 @@ class _Replica:
     restarts: int = 0
     past_evictions: int = 0
 
+    def describe(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("state", "reason", "restarts", "journal_bytes")}
+        reported = {name: getattr(self.report, name, None) for name in ("pid", "node", "runtime")}
+        pool = {"blocks_total": self.pool.total, "blocks_free": self.pool.free}
+        return own | reported | {"busy": self.stepping, "pool": pool}
+
 
 class Fleet(Backend):
     def __init__(self, config: Config, policy: Policy, actors: Sequence[Any]) -> None:
@@ -64,18 +69,15 @@ class Fleet(Backend):
         for thread in self._threads:
             thread.start()
 
-    def stop(self) -> None:
+    def stop(self, wait: bool) -> None:
         """The threads go first: Ray ends the process if one calls it during its shutdown."""
-        super().stop()
+        super().stop(wait)
         for replica in self._replicas:
             replica.remote.retire()  # which also ends the call that its thread waits in
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         ray.shutdown()
-
-    def join(self) -> None:
-        """`stop` has waited already."""
 
     def problem(self) -> str | None:
         serving = any(replica.load for replica in self._replicas)
@@ -86,27 +88,15 @@ class Fleet(Backend):
             for replica in self._replicas:
                 self._release_on(replica, episode)
 
-    def stats(self) -> BackendStats:
+    def pools(self) -> list[PoolState]:
+        return [replace(r.pool, evictions=r.past_evictions + r.pool.evictions) for r in self._replicas]
+
+    def runtime(self) -> Mapping[str, Any] | None:
+        return self._first.runtime if self._first else None
+
+    def status(self) -> dict[str, Any]:
         with self._changed:
-            replicas = [
-                {
-                    "state": replica.state,
-                    "reason": replica.reason,
-                    "pid": replica.report and replica.report.pid,
-                    "node": replica.report and replica.report.node,
-                    "runtime": replica.report and replica.report.runtime,
-                    "busy": replica.stepping,
-                    "restarts": replica.restarts,
-                    "pool": {"blocks_total": replica.pool.total, "blocks_free": replica.pool.free},
-                    "journal_bytes": replica.journal_bytes,
-                }
-                for replica in self._replicas
-            ]
-            pools = [replica.pool for replica in self._replicas]
-            evictions = sum(replica.past_evictions + replica.pool.evictions for replica in self._replicas)
-            block_bytes, runtime = (self._first.block_bytes, self._first.runtime) if self._first else (0, None)
-            queued, running = len(self._scheduler.waiting), len(self._scheduler.running)
-            return BackendStats(queued, running, block_bytes, pools, evictions, runtime, replicas)
+            return super().status() | {"replicas": [replica.describe() for replica in self._replicas]}
 
     def _release_on(self, replica: _Replica, episode: str) -> None:
         if replica.load and (episode in replica.load.residents or episode in replica.journals):
@@ -141,19 +131,16 @@ class Fleet(Backend):
                 differences.append("robot")
             replica.report, replica.failed_loads = report, 0
             if differences:
-                replica.state, replica.reason = (
-                    "refused",
-                    f"it differs from the fleet in its {' and '.join(differences)}",
-                )
+                replica.state = "refused"
+                replica.reason = f"it differs from the fleet in its {' and '.join(differences)}"
                 log.error("replica %d on %s is refused: %s", replica.index, report.node, replica.reason)
                 replica.remote.retire()
                 self._fail_if_hopeless(replica)
                 return
             log.info("replica %d is ready on %s; %s", replica.index, report.node, "; ".join(report.plan))
             replica.state, replica.reason, replica.pool = "ready", None, report.pool
-            replica.load = ReplicaLoad(
-                report.timings.step_seconds, report.timings.rebuild_seconds_per_cost, time.monotonic()
-            )
+            timings = report.timings
+            replica.load = ReplicaLoad(timings.step_seconds, timings.rebuild_seconds_per_cost, time.monotonic())
             # At the start all must agree, since nothing says which of two that differ is the right one.
             if not self.ready.done() and all(other.load for other in self._replicas):
                 self.ready.set_result(first.identities)
@@ -205,42 +192,41 @@ class Fleet(Backend):
         finally:
             replica.stepping, replica.unanswered_since = False, math.inf
 
-    def _run_on(self, replica: _Replica, load: ReplicaLoad, timings: WarmupTimings, step: ScheduledStep) -> None:
+    def _run_on(self, replica: _Replica, load: ReplicaLoad, timings: WarmupTimings, step: QueuedStep) -> None:
         """Straight after a heartbeat, so it is known what the replica holds."""
         journal, remote = step.journal, replica.remote
         with self._changed:
-            waiting = self._scheduler.waiting_episodes()
+            waiting = self._waiting_episodes()
             has_journal = replica.journals.get(journal.episode) == journal.tag
             has_blocks = has_journal and len(replica.pool.held.get(journal.episode, ())) >= step.need.reused
-            load.rebuilding = 0 if has_blocks else _rebuild_cost(step)
+            load.rebuilding = 0 if has_blocks else step.need.rebuild_cost
         replica.stepping = True
-        call = remote.send(
-            "run", journal.episode if has_journal else journal, step.request, step.need, waiting, step.urgent
-        )
+        sent = journal.episode if has_journal else journal
+        call = remote.send("run", sent, step.request, step.need, waiting, step.urgent)
         result, change, holdings = remote.result(call, timings.timeout(self._step_timeout, load.rebuilding))
         load.step_seconds += 0.2 * (result.infer_ms / 1000 - result.stages.get("rebuild", 0) - load.step_seconds)
         self._update(replica, load, holdings, finished=True)
         arrays = change.applied_to(journal.arrays, step.request.inputs)
         step.succeed(replace(result, journal=replace(result.journal, arrays=arrays)))
 
-    def _next_step(self, replica: _Replica, load: ReplicaLoad) -> tuple[ScheduledStep | None, list[str]]:
+    def _next_step(self, replica: _Replica, load: ReplicaLoad) -> tuple[QueuedStep | None, list[str]]:
         """Returns without a step when there are blocks to release, or it is time for a heartbeat."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         with self._changed:
             step = self._route(replica, load)
             while not (step or replica.releases or self._stopped) and (left := deadline - time.monotonic()) > 0:
-                self._changed.wait(_ROUTING_SECONDS if self._scheduler.waiting else left)
+                self._changed.wait(_ROUTING_SECONDS if self._waiting else left)
                 step = self._route(replica, load)
             releases, replica.releases = replica.releases, []
             return step, releases
 
-    def _route(self, replica: _Replica, load: ReplicaLoad) -> ScheduledStep | None:
+    def _route(self, replica: _Replica, load: ReplicaLoad) -> QueuedStep | None:
         # No step is left for a replica that is late with its heartbeat, long before it counts as hung.
         late = time.monotonic() - _HEARTBEAT_SECONDS
         loads = [other.load for other in self._replicas if other.load and other.unanswered_since > late]
-        queue = (Waiting(step.journal.episode, _rebuild_cost(step)) for step in self._scheduler.waiting)
+        queue = (Waiting(step.journal.episode, step.need.rebuild_cost) for step in self._waiting)
         place = choose(load, loads, queue, time.monotonic())
-        if place is None or not self._scheduler.start(step := self._scheduler.waiting[place]):
+        if place is None or not self._start(step := self._waiting[place]):
             return None
         load.busy_since, load.rebuilding = time.monotonic(), 0
         for other in self._replicas:
@@ -258,16 +244,9 @@ class Fleet(Backend):
             if finished:
                 load.busy_since, load.idle_since = None, time.monotonic()
 
-    def _requeue(self, step: ScheduledStep, reason: str, blamed: bool) -> None:
-        with self._changed:
-            step.deaths += blamed
-            if step.deaths >= 2:
-                step.fail(
-                    StepError(f"two replicas went down under this step, so it is not tried again; the last: {reason}")
-                )
-            else:
-                self._run_again(step)
-
-
-def _rebuild_cost(step: ScheduledStep) -> float:
-    return step.need.rebuild_cost if step.need.reused else 0
+    def _requeue(self, step: QueuedStep, reason: str, blamed: bool) -> None:
+        step.deaths += blamed
+        if step.deaths >= 2:
+            step.fail(StepError(f"two replicas went down under this step, so it is given up; the last: {reason}"))
+        else:
+            self._enqueue(step)

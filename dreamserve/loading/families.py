@@ -1,7 +1,7 @@
 """Finds the package that serves a model, through entry points."""
 
 import json
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from importlib.metadata import entry_points
 from typing import Any
@@ -11,7 +11,7 @@ from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.loading.hub import Commits, Downloads
 from dreamserve.policy import ModelOptions, Policy
-from dreamserve.recipe import Recipe
+from dreamserve.recipe import with_defaults
 
 
 @dataclass(frozen=True)
@@ -31,28 +31,18 @@ def open_model(config: Config, commits: Commits | None = None, **options: Any) -
         commit = checkpoint.commit if checkpoint else None
         if config.revision and commit is None:
             raise StartupError(f"{name} is not on the hub, so --revision would have no effect; leave it out")
-        policy = open_policy(checkpoint or name, replace(config.model_options, **options))
+        policy = open_policy(name, replace(config.model_options, **options), checkpoint)
     if config.sampling:
-        policy.recipe = _with_defaults(policy.recipe, config.sampling)
+        values = {name: _as_sent(text) for name, text in config.sampling.items()}
+        policy.recipe = with_defaults(policy.recipe, values, "--sampling")
     return OpenedModel(policy, downloads, commit)
 
 
-def _with_defaults(recipe: Recipe, typed: Mapping[str, str]) -> Recipe:
-    changed = dict(recipe)
-    for name, text in typed.items():
-        if name not in recipe:
-            raise StartupError(
-                f"--sampling names {name!r}; expected one of: {', '.join(recipe) or 'this model has none'}"
-            )
-        try:
-            value = json.loads(text)  # a number, a list, true or false, as a request would send it
-        except ValueError:
-            value = text
-        try:
-            changed[name] = replace(recipe[name], default=recipe[name].parse(value))
-        except ValueError:
-            raise StartupError(f"--sampling {name} is {text!r}; expected {recipe[name].expected}") from None
-    return changed
+def _as_sent(text: str) -> Any:
+    """A number, a list, true or false, as a request would send it; or else the text."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def is_built_in(model: str) -> bool:
@@ -76,13 +66,11 @@ def _architecture(checkpoint: Checkpoint) -> object:
     return None
 
 
-def open_policy(source: str | Checkpoint, options: ModelOptions) -> Policy:
-    model = source if isinstance(source, str) else source.name
-    if isinstance(source, str) and is_built_in(model):
+def open_policy(model: str, options: ModelOptions, checkpoint: Checkpoint | None = None) -> Policy:
+    if is_built_in(model):
         policy: Policy = entry_points(group="dreamserve.models")[model].load()(options)
     else:
-        checkpoint = Checkpoint(model) if isinstance(source, str) else source
-        families = entry_points(group="dreamserve.families")
+        checkpoint, families = checkpoint or Checkpoint(model), entry_points(group="dreamserve.families")
         architecture = _architecture(checkpoint)
         if not isinstance(architecture, str) or architecture not in families.names:
             known = ", ".join(f"{family.name} ({family.module.split('.')[0]})" for family in families)

@@ -1,7 +1,6 @@
 """Repositories on the Hugging Face hub, each held at one commit so that a restart never changes the model."""
 
 import logging
-import os
 import re
 import shutil
 import time
@@ -9,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
-import psutil
 from filelock import FileLock
 from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 
 from dreamserve.errors import StartupError, format_bytes, one_line
+from dreamserve.loading.home import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +25,14 @@ Commits = Mapping[tuple[str, str | None], str]  # by repository, and the revisio
 RETRY_SECONDS = (0.5, 2, 8)
 _SERVED = "served-by-dreamserve"  # a ref in the hub's cache, so that `hf cache prune` spares its snapshot
 _WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
-_PARTIAL = ".incomplete"
 
 
 class Repository:
     """Without a revision: the commit served last, else one whose weights are in the cache, else the hub's newest."""
 
-    def __init__(self, name: str, revision: str | None, commit: str | None = None) -> None:
-        self.name, self.revision = name, revision
-        self._cache = Path(hub.constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    def __init__(self, name: str, revision: str | None, commit: str | None = None, kind: str = "model") -> None:
+        self.name, self.revision, self._kind = name, revision, kind
+        self._cache = Path(hub.constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
         self.undownloaded: set[str] = set()  # shards of which only the header has been read
         if commit:
             self.commit = commit
@@ -50,45 +48,38 @@ class Repository:
         self.discard_partial_files()
         with suppress(RemoteEntryNotFoundError):  # the download below notes that in the cache, for offline starts
             check_disk(self.bytes_to_download(file), f"{file} of {self.name}")
-        try:
-            return Path(self._ask(file, lambda: hub.hf_hub_download(self.name, file, revision=self.commit)))
-        except RemoteEntryNotFoundError:
-            return None
+        with suppress(RemoteEntryNotFoundError):
+            return Path(self._ask(hub.hf_hub_download, file))
+        return None
 
     def cached(self, file: str) -> object:
-        return hub.try_to_load_from_cache(self.name, file, revision=self.commit)
+        return hub.try_to_load_from_cache(self.name, file, repo_type=self._kind, revision=self.commit)
 
     def read_header(self, shard: str) -> dict[str, tuple[int, ...]] | None:
         """The shapes in a safetensors file, without a download; None if there is no such file."""
-        try:
-            header = self._ask(
-                shard, lambda: hub.parse_safetensors_file_metadata(self.name, shard, revision=self.commit)
-            )
-        except RemoteEntryNotFoundError:
-            return None
-        self.undownloaded.add(shard)
-        return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
+        with suppress(RemoteEntryNotFoundError):
+            tensors = self._ask(hub.parse_safetensors_file_metadata, shard).tensors
+            self.undownloaded.add(shard)
+            return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        return None
 
     def bytes_to_download(self, file: str) -> int:
         """Nothing, if another commit has the same file."""
-        metadata = self._metadata(file, self.commit)
+        metadata = self._ask(_metadata, file)
         return 0 if (self._cache / "blobs" / str(metadata.etag)).exists() else metadata.size or 0
 
     def keep(self, as_default: bool) -> None:
         """Note the commit of a tag or branch for offline starts, and if asked, for starts that name no revision."""
         for ref in (self.revision, _SERVED if as_default else None):
             if ref and self.commit not in (ref, self._ref(ref)):
-                path, draft = self._cache / "refs" / ref, self._cache / f"{_SERVED}.{os.getpid()}"
                 try:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    draft.write_text(self.commit)
-                    draft.replace(path)
+                    write_whole(self._cache / "refs" / ref, self.commit.encode())
                 except OSError as error:
                     log.warning("cannot note in %s that %s is served: %s", self._cache, self.commit, error.strerror)
 
     def discard_partial_files(self) -> None:
         """Those of a process that was killed. The hub's client never resumes one, and holds a lock while it writes."""
-        for partial in self._cache.glob(f"blobs/*{_PARTIAL}"):
+        for partial in self._cache.glob("blobs/*.incomplete"):
             lock = self._cache.parent / ".locks" / self._cache.name / f"{partial.name.partition('.')[0]}.lock"
             with suppress(OSError), FileLock(lock, timeout=0):
                 partial.unlink()
@@ -106,13 +97,12 @@ class Repository:
         return sorted(self._cache.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
 
     def _downloaded(self) -> str | None:
-        holding_weights = (path for path in self._snapshots() if any(f.suffix in _WEIGHTS for f in path.rglob("*")))
-        return next((path.name for path in holding_weights), None)
+        return next((s.name for s in self._snapshots() if any(file.suffix in _WEIGHTS for file in s.rglob("*"))), None)
 
     def _look_up(self, revision: str) -> str:
         """The commit that a branch or a tag names on the hub, or that it last named if the hub is out of reach."""
         try:
-            commit = self._metadata("config.json", revision).commit_hash
+            commit = self._ask(_metadata, "config.json", revision).commit_hash
         except RemoteEntryNotFoundError as error:
             commit = error.response.headers.get("X-Repo-Commit")
         except _Unreachable:
@@ -124,22 +114,18 @@ class Repository:
             raise StartupError(f"the hub did not say which commit {revision!r} of {self.name} is; see HF_ENDPOINT")
         return str(commit)
 
-    def _metadata(self, file: str, revision: str) -> hub.HfFileMetadata:
-        """This fails at once where the hub is out of reach, while a download would try again and again."""
-        return self._ask(file, lambda: hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=revision)))
-
-    def _ask(self, file: str, request: Callable[[], T]) -> T:
+    def _ask(self, request: Callable[..., T], file: str, revision: str | None = None) -> T:
         pauses = list(RETRY_SECONDS)
         while True:
             try:
-                return request()
+                return request(self.name, file, repo_type=self._kind, revision=revision or self.commit)
             except RemoteEntryNotFoundError:
                 raise
             except RevisionNotFoundError as error:
                 raise StartupError(f"{self.name} has no revision {self.revision or self.commit!r}") from error
             except RepositoryNotFoundError as error:
                 raise StartupError(
-                    f"{self.name!r} is neither a folder nor a repository on the hub that you may read (see HF_TOKEN)"
+                    f"{self.name!r} is neither a folder nor a {self._kind} on the hub that you may read (see HF_TOKEN)"
                 ) from error
             except Exception as error:  # the hub's client lets its transport's errors through
                 status = getattr(getattr(error, "response", None), "status_code", 0)
@@ -150,6 +136,11 @@ class Repository:
                     ) from error
                 log.warning("the hub answered %d for %s of %s; trying again", status, file, self.name)
                 time.sleep(pauses.pop(0))
+
+
+def _metadata(*file: str, **where: Any) -> hub.HfFileMetadata:
+    """This fails at once where the hub is out of reach, while a download would try again and again."""
+    return hub.get_hf_file_metadata(hub.hf_hub_url(*file, **where))
 
 
 class _Unreachable(StartupError):
@@ -177,9 +168,9 @@ class Downloads:
         finally:
             _collecting.reset(token)
 
-    def open(self, name: str, revision: str | None) -> Repository:
+    def open(self, name: str, revision: str | None, kind: str = "model") -> Repository:
         if (name, revision) not in self._repositories:
-            repository = Repository(name, revision, self._chosen.get((name, revision)))
+            repository = Repository(name, revision, self._chosen.get((name, revision)), kind)
             self._repositories[name, revision] = repository
             log.info("%s is at revision %s", name, repository.commit)
         return self._repositories[name, revision]
@@ -205,8 +196,12 @@ class Downloads:
 _collecting: ContextVar[Downloads] = ContextVar("downloads")
 
 
-def open_repository(name: str, revision: str | None) -> Repository:
-    return _collecting.get(Downloads()).open(name, revision)
+def open_repository(name: str, revision: str | None, kind: str) -> Repository:
+    if kind == "model":
+        return _collecting.get(Downloads()).open(name, revision)
+    newest = Downloads().open(name, revision or "main", kind)  # nothing moves by a dataset, so it is not held
+    newest.keep(as_default=False)
+    return newest
 
 
 def check_disk(size: int, what: str) -> None:
@@ -217,11 +212,3 @@ def check_disk(size: int, what: str) -> None:
             f"downloading {what} takes {format_bytes(size)}, and {cache} has {format_bytes(free)} free; "
             "make room, or set HF_HOME to a folder on a larger disk"
         )
-
-
-def discard_own_partial_files() -> None:
-    """For a process that is about to exit in the middle of a download, without unwinding it."""
-    with suppress(OSError, psutil.Error):
-        for file in psutil.Process().open_files():
-            if file.path.endswith(_PARTIAL):
-                os.unlink(file.path)

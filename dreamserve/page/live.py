@@ -8,10 +8,9 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 
 from dreamserve.engine.engine import Engine
-from dreamserve.page.predictions import Predictions
 from dreamserve.page.routes import page_routes
-from dreamserve.page.steps import PROMPT_CHARACTERS, Still, describe_step
-from dreamserve.page.timeline import KeptStep, Timeline, Track
+from dreamserve.page.steps import PROMPT_CHARACTERS, describe_step
+from dreamserve.page.timeline import KeptStep, Predictions, Timeline, Track
 from dreamserve.sessions.events import Event
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.session import Session
@@ -48,11 +47,8 @@ class _LiveSource:
         sessions, tracks = self._engine.sessions.table.in_memory, self._timeline.tracks
         keys = {session.last.journal.episode: key for key, session in sessions.items() if session.last}
         pools = [
-            {
-                "total": pool.total,
-                "held": [{"key": keys.get(episode), "blocks": ids} for episode, ids in pool.held.items()],
-            }
-            for pool in self._engine.backend.stats().pools
+            {"total": pool.total, "held": [{"key": keys.get(name), "blocks": ids} for name, ids in pool.held.items()]}
+            for pool in self._engine.backend.pools()
         ]
         rows = [_row_out_of_memory(track) for track in tracks.values() if track.key not in sessions]
         rows += [self._row(*item) for item in sessions.items()]
@@ -66,13 +62,7 @@ class _LiveSource:
             "selected": self._detail(tracks[key], step) if key in tracks else {"key": key, "step": None},
         }
 
-    async def picture(self, key: str, step: int | None) -> Still | None:
-        return kept.picture if (kept := self._find(key, step)) else None
-
-    async def video(self, key: str, step: int | None) -> bytes | None:
-        return kept.entry.video if (kept := self._find(key, step)) else None
-
-    def _find(self, key: str, step: int | None) -> KeptStep | None:
+    async def find(self, key: str, step: int | None) -> KeptStep | None:
         return track.find(step) if (track := self._timeline.tracks.get(key)) else None
 
     def _row(self, key: str, session: Session) -> dict[str, Any]:

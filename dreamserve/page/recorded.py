@@ -35,18 +35,11 @@ class RecordedSource:
     async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
         return await asyncio.to_thread(self._overview, key, step, listed)
 
-    async def picture(self, key: str, step: int | None) -> Still | None:
-        return (await asyncio.to_thread(self._media, key, step))[1]
-
-    async def video(self, key: str, step: int | None) -> bytes | None:
-        content = (await asyncio.to_thread(self._media, key, step))[0]
-        return content.video if content else None
-
-    def _media(self, key: str, step: int | None) -> tuple[Entry | None, Still | None]:
-        episode = self._listing(self._library.shelf)[0].get(key)
+    async def find(self, key: str, step: int | None) -> ShownStep | None:
+        episode = (await asyncio.to_thread(self._listing, self._library.shelf))[0].get(key)
         steps = episode.of_kind("step") if episode else []
         index = len(steps) - 1 if step is None else step
-        return self._read(steps[index])[:2] if 0 <= index < len(steps) else (None, None)
+        return (await asyncio.to_thread(self._read, index, steps[index]))[0] if 0 <= index < len(steps) else None
 
     def _overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
         shelf = self._library.shelf
@@ -69,13 +62,11 @@ class RecordedSource:
             return {"key": key, "step": None, "events": events}
         index = step_id if step_id is not None and 0 <= step_id < len(steps) else len(steps) - 1
         entry, shown = steps[index], [_shown(*each) for each in enumerate(steps)]
-        content, shown[index].picture, damage = self._read(entry)
-        shown[index].entry = content or entry
+        shown[index], damage = self._read(index, entry)
         error = next((each for each in episode.entries if each.is_error and each.step == entry.step + 1), None)
         origin = {"model": entry.header.model, "release": entry.header.release, "file": entry.place.file.name}
-        detail = describe_step(
-            key, shown, index, **origin, damage=damage, next_request=error and self._describe_request(error)
-        )
+        next_request = error and self._describe_request(error)
+        detail = describe_step(key, shown, index, **origin, damage=damage, next_request=next_request)
         bars = {bar["id"] for bar in detail["bars"]}
         return detail | {"events": [event for event in events if event["step"] in bars]}
 
@@ -139,14 +130,15 @@ def _describe_request(entry: Entry) -> dict[str, str]:
     return described
 
 
-def _read(entry: Entry) -> tuple[Entry | None, Still | None, str | None]:
+def _read(index: int, outline: Entry) -> tuple[ShownStep, str | None]:
     """As much as can be read, and why the rest cannot."""
-    content = None
+    shown = _shown(index, outline)
     try:
-        content = entry.content()
-        return content, _montage(content.clips()), None
+        shown.entry = outline.content()
+        shown.picture = _montage(shown.entry.clips())
     except Unreadable as error:
-        return content, None, str(error)
+        return shown, str(error)
+    return shown, None
 
 
 def _montage(clips: dict[str, np.ndarray]) -> Still | None:

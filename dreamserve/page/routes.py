@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, Response
 
-from dreamserve.page.steps import Still, encode_png
+from dreamserve.page.steps import ShownStep, encode
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "ui").iterdir()}
 _PAGE_HEADERS = {
@@ -26,9 +26,7 @@ class Source(Protocol):
     async def overview(self, key: str, step: int | None, listed: str) -> dict[str, Any]:
         """`listed` is the version of the list that the page holds. If that is current, the list may be left out."""
 
-    async def picture(self, key: str, step: int | None) -> Still | None: ...
-
-    async def video(self, key: str, step: int | None) -> bytes | None: ...
+    async def find(self, key: str, step: int | None) -> ShownStep | None: ...
 
 
 def page_routes(source: Source, lock: str | None) -> APIRouter:
@@ -61,15 +59,15 @@ def page_routes(source: Source, lock: str | None) -> APIRouter:
 
     @router.get("/data/sessions/{key}/canvas")
     async def canvas(key: str, step: int | None = None) -> Response:
-        if (picture := await source.picture(key, step)) is None:
+        if not ((shown := await source.find(key, step)) and shown.picture):
             return Response(status_code=204)
-        if isinstance(picture.pixels, bytes):
-            return Response(picture.pixels, media_type="image/jpeg")
-        return Response(await asyncio.to_thread(encode_png, picture.pixels), media_type="image/png")
+        if isinstance(pixels := shown.picture.pixels, bytes):
+            return Response(pixels, media_type="image/jpeg")
+        return Response(await asyncio.to_thread(encode, pixels, "PNG", compress_level=1), media_type="image/png")
 
     @router.get("/data/sessions/{key}/video")
     async def video(key: str, step: int | None = None) -> Response:
-        content = await source.video(key, step)
-        return Response(status_code=204) if content is None else Response(content, media_type="video/mp4")
+        content = (shown := await source.find(key, step)) and shown.entry.video
+        return Response(content, media_type="video/mp4") if content else Response(status_code=204)
 
     return router

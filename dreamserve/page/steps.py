@@ -38,18 +38,14 @@ class Still:
         return max(self.pixels.nbytes, getattr(self.pixels.base, "nbytes", 0))
 
     def as_jpeg(self) -> "Still":
-        return self if isinstance(self.pixels, bytes) else replace(self, pixels=_encode(self.pixels, "JPEG"))
+        return self if isinstance(self.pixels, bytes) else replace(self, pixels=encode(self.pixels, "JPEG"))
 
     def describe(self) -> dict[str, Any]:
         views, exact = [vars(view) for view in self.views], not isinstance(self.pixels, bytes)
         return {"width": self.width, "height": self.height, "views": views, "exact": exact}
 
 
-def encode_png(pixels: np.ndarray) -> bytes:
-    return _encode(pixels, "PNG", compress_level=1)
-
-
-def _encode(pixels: np.ndarray, kind: str, **options: Any) -> bytes:
+def encode(pixels: np.ndarray, kind: str, **options: Any) -> bytes:
     if pixels[..., 0].flags.c_contiguous:  # stored as planes, which Pillow joins many times faster than numpy
         image = Image.merge("RGB", [Image.fromarray(pixels[..., channel]) for channel in range(3)])
     else:

@@ -1,25 +1,34 @@
 """The recent steps of all sessions, within fixed bounds. They outlast their session, since people look afterwards."""
 
 import asyncio
+import logging
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
+from dreamserve.errors import Dropped, Refusal, one_line
 from dreamserve.page.steps import ShownStep, Still, lateness
-from dreamserve.protocol.step import Chunk, StepName
+from dreamserve.protocol.step import Chunk, Step, StepName
 from dreamserve.recording.entries import Entry
 from dreamserve.robot import Robot
 from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.video import encode_mp4
 
 MAX_STEPS, MAX_BYTES = 2048, 128 << 20
 MAX_ENDED_SESSIONS = 256
 EXACT_BYTES = 16 << 20  # the newest pictures stay as they are, and older ones become JPEGs
 _OVERHEAD_BYTES = 4096  # for a step's small objects
+log = logging.getLogger(__name__)
+
+_UNKNOWN_CHUNK_SECONDS = 1.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -74,7 +83,6 @@ class Timeline:
         self._events = events
         self._ended: dict[str, None] = {}  # keys, oldest first
         self._exact: dict[KeptStep, int] = {}  # the size of each picture that is no JPEG yet, oldest first
-        self._exact_bytes = 0
         self._compressing: asyncio.Task[None] | None = None
 
     def keep(self, owner: SessionOwner, chunk: Chunk, total_ms: float) -> KeptStep:
@@ -93,9 +101,8 @@ class Timeline:
         self.nbytes += step.nbytes
         if step.picture:
             self._exact[step] = step.picture.nbytes
-            self._exact_bytes += step.picture.nbytes
         self._trim()
-        if self._exact_bytes > EXACT_BYTES and (self._compressing is None or self._compressing.done()):
+        if sum(self._exact.values()) > EXACT_BYTES and (self._compressing is None or self._compressing.done()):
             self._compressing = asyncio.create_task(self._compress())
         if late := step.lateness:
             cause = "; it also predicted video" if chunk.step.request.return_video else ""
@@ -154,20 +161,79 @@ class Timeline:
         del self.steps[step]
         self.named.pop(step.name, None)
         self.nbytes -= step.nbytes
-        self._exact_bytes -= self._exact.pop(step, 0)
+        self._exact.pop(step, None)
         step.track.steps.popleft()
         if not step.track.steps:
             del self.tracks[step.track.key]
             self._ended.pop(step.track.key, None)
 
     async def _compress(self) -> None:
-        while self._exact_bytes > EXACT_BYTES:
-            batch, goal = {}, self._exact_bytes - EXACT_BYTES // 4  # several, since waking a thread costs too
-            while self._exact_bytes > goal:
-                step = next(iter(self._exact))
-                self._exact_bytes -= self._exact.pop(step)
-                assert step.picture
-                batch[step] = step.picture
-            jpegs = await asyncio.to_thread(lambda stills: [still.as_jpeg() for still in stills], batch.values())
+        while sum(self._exact.values()) > EXACT_BYTES:
+            # The older quarter at once, since waking a thread costs too.
+            batch = {step: step.picture for step in islice(self._exact, 1 + len(self._exact) // 4) if step.picture}
+            jpegs = await asyncio.to_thread(list, map(Still.as_jpeg, batch.values()))
             for step, jpeg in zip(batch, jpegs, strict=True):
+                self._exact.pop(step, None)
                 self.amend(step, picture=jpeg)
+
+
+class Predictions:
+    """The predicted video that an operator asks of a session's next step."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._encoding: dict[str, asyncio.Task[None]] = {}  # by the session's key
+
+    def ask(self, key: str) -> bool:
+        """Returns whether the session may take another step. Asking again before the video is there changes nothing."""
+        track = self._timeline.tracks.get(key)
+        if track is None or not track.may_go_on:
+            return False
+        track.prediction, track.prediction_error = track.prediction or "wanted", None
+        return True
+
+    def cancel(self, key: str) -> None:
+        if (track := self._timeline.tracks.get(key)) and track.prediction == "wanted":
+            track.prediction = None
+
+    @contextmanager
+    def around_step(self, key: str, step: Step) -> Iterator[Step]:
+        """The step to run, within which to call `deliver`. It gets one try, so a failing decoder blocks no robot."""
+        track = self._timeline.tracks.get(key)
+        if track is None or track.prediction != "wanted":
+            yield step
+            return
+        track.prediction = "running"
+        try:
+            yield replace(step, request=replace(step.request, return_video=True))
+        except (Refusal, Dropped):
+            raise
+        except Exception as error:
+            track.prediction, track.prediction_error = None, str(error)
+            raise
+        finally:
+            if track.prediction == "running" and key not in self._encoding:  # no step has run
+                track.prediction = "wanted"
+
+    def deliver(self, step: KeptStep, chunk: Chunk) -> None:
+        """Of a step that has predicted video. Its robot does not wait for the encoder."""
+        track = step.track
+        if track.prediction != "running" or track.key in self._encoding:
+            return
+        if chunk.video or chunk.frames is None:
+            track.prediction, track.prediction_error = None, None if chunk.video else "the model gave none"
+        else:
+            self._encoding[track.key] = asyncio.create_task(
+                self._encode(step, chunk.frames, chunk.step.robot.chunk_seconds)
+            )
+
+    async def _encode(self, step: KeptStep, frames: np.ndarray, seconds: float) -> None:
+        try:
+            video = await asyncio.to_thread(encode_mp4, frames, seconds or _UNKNOWN_CHUNK_SECONDS)
+            self._timeline.amend(step, entry=replace(step.entry, video=video))
+        except Exception as error:
+            log.error("the page's video could not be encoded: %s", one_line(error))
+            step.track.prediction_error = f"it could not be encoded: {one_line(error)}"
+        finally:
+            step.track.prediction = None
+            del self._encoding[step.track.key]

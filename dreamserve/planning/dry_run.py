@@ -2,9 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mean
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +17,7 @@ from dreamserve.errors import one_line
 from dreamserve.loading.families import OpenedModel, open_model
 from dreamserve.policy import Arrays, Model, Placement, Policy
 from dreamserve.runner.kv_cache import KVCache
-from dreamserve.runner.sample_episode import SampleStep, walk_window
+from dreamserve.runner.warmup import SampleStep, walk_window
 
 log = logging.getLogger(__name__)
 
@@ -127,19 +126,14 @@ def _describe(name: str, arguments: list[Any], result: Any, flops: int) -> Produ
     )
 
 
-def dry_window(policy: Policy, placement: Placement, run: Callable[[Model, KVCache, SampleStep], Arrays]) -> int:
-    """Run one window of a policy that was opened with `dry`. Returns the number of its steps."""
-    with torch.inference_mode():
-        model, kv_cache = _load(policy, placement)
-        return len(walk_window(policy, None, 1, lambda step: run(model, kv_cache, step), quick=True))
-
-
-def _load(policy: Policy, placement: Placement) -> tuple[Model, KVCache]:
+def load_dry(policy: Policy, placement: Placement) -> tuple[Model, KVCache]:
+    """Of a policy that was opened with `dry`. Use it in inference mode."""
     placement = replace(placement, device=torch.device("meta"), compile=False, ranks=1)
     footprint = policy.footprint(placement)
     return policy.load(placement), KVCache(footprint, placement, footprint.window_blocks + footprint.scratch_blocks)
 
 
+@torch.inference_mode()
 def count_work(policy: Policy, placement: Placement, shallow: Policy | None = None) -> Work | None:
     """On one device. None for a family that does not run on the meta device.
 
@@ -148,7 +142,7 @@ def count_work(policy: Policy, placement: Placement, shallow: Policy | None = No
     counter, steps, calls = WorkCounter(), [], []
 
     def run(model: Model, kv_cache: KVCache, step: SampleStep) -> Arrays:
-        lease = kv_cache.lease(range(step.need.total), True, lambda _: nullcontext())
+        lease = kv_cache.lease(range(step.need.total), True)
         counter.products = Counter()
         steps.append(step)
         calls.append(counter.products)
@@ -156,12 +150,11 @@ def count_work(policy: Policy, placement: Placement, shallow: Policy | None = No
             return model.step(step.journal, step.request, lease).journal
 
     try:
-        dry_window(shallow or policy, placement, run)
+        walk_window(shallow or policy, None, 1, partial(run, *load_dry(shallow or policy, placement)), quick=True)
         if shallow:
-            with torch.inference_mode():
-                model, kv_cache = _load(policy, placement)
-                for step in steps[-2:]:  # the first pays for the prompt
-                    run(model, kv_cache, step._replace(need=policy.blocks(step.journal, step.request, 1)))
+            model, kv_cache = load_dry(policy, placement)
+            for step in steps[-2:]:  # the first pays for the prompt
+                run(model, kv_cache, step._replace(need=policy.blocks(step.journal, step.request, 1)))
     except Exception as error:
         log.warning("the work of a call could not be counted: %s", one_line(error))
         return None

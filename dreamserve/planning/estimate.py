@@ -4,14 +4,17 @@
 """
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
 from statistics import mean
+from typing import Any, NamedTuple
 
 from dreamserve.planning.dry_run import Product, Work
-from dreamserve.planning.known_gpus import KNOWN_GPUS, KnownGpu, find_gpu
+from dreamserve.planning.known_gpus import KNOWN_GPUS, KnownGpu
 from dreamserve.planning.plan import Plan
+from dreamserve.policy import Policy
 from dreamserve.robot import Robot
 
+Described = tuple[dict[str, Any], list[str]]
 _CONVOLUTION_SHARE = 0.5  # of the rate on a large product: assumed, for a few hundredths of the work
 # How often the kernels around a product move its activations again, as counted for compiled transformer layers
 # (`make check-traffic`) and for convolutions that are not compiled. Attention lies between linear layers.
@@ -25,15 +28,13 @@ _FRONT_END_SECONDS_PER_PICTURE = 0.003  # docs/figures.md measures from 0.002 to
 _MARGIN = 1.35  # published runs of tuned servers take up to this many times the slow end
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     seconds_per_chunk: float  # the mean of the counted calls
     longest_call_seconds: float
     parts: dict[str, float]  # of the mean: linear, attention, convolution, the traffic between them, and any others
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     peak: Times  # the GPU's time at peak rates, which no server reaches
     sustained: Times  # at sustained rates, with the launches and the front end
 
@@ -44,7 +45,7 @@ class NoEstimate(Exception):
 
 def rated_gpu(plan: Plan, attention: str) -> KnownGpu:
     """The plan's GPU, if its rates apply. Ask before counting the work, which takes seconds."""
-    gpu = find_gpu(plan.machine.name)
+    gpu = next((gpu for gpu in KNOWN_GPUS.values() if gpu.device_name == plan.machine.name), None)
     if gpu is None:
         raise NoEstimate(f"no rates are known for {plan.machine.name}; plan --gpu takes {', '.join(KNOWN_GPUS)}")
     if plan.precision not in gpu.linear_tflops:
@@ -115,20 +116,25 @@ def _tflops(product: Product, gpu: KnownGpu, attention: str) -> float | None:
     return gpu.attention_tflops[attention] if product.kind == "attention" else _CONVOLUTION_SHARE * linear
 
 
-def estimate_figures(estimated: Estimate | NoEstimate) -> dict[str, object]:
-    """For JSON. One of the two is None."""
-    if isinstance(estimated, NoEstimate):
-        return {"estimate": None, "why_no_estimate": str(estimated)}
-    return {"estimate": asdict(estimated.peak) | {"sustained": asdict(estimated.sustained)}, "why_no_estimate": None}
-
-
-def describe_estimate(estimated: Estimate, long_window: bool) -> list[str]:
-    which, slow = "with a full cache" if long_window else "as the mean over a window", estimated.sustained
+def describe_speed(work: Callable[[], Work | None], plan: Plan, attention: str, policy: Policy) -> Described:
+    """For JSON, and in words. The work is counted only if there is a use for it."""
+    try:
+        if plan.problem:
+            raise NoEstimate("the model would not start")
+        rated_gpu(plan, attention)
+        estimated = estimate(work(), plan, attention, policy.robots[None])
+    except NoEstimate as reason:
+        figures = {"estimate": None, "why_no_estimate": str(reason), "arm_keeps_moving": None}
+        return figures, [f"no estimate of the speed: {reason}"]
+    keeps_moving, motion = judge_motion(estimated, policy.robots[None], plan.robots)
+    which, slow = "with a full cache" if policy.long_window else "as the mean over a window", estimated.sustained
     parts = ", ".join(f"{part} {seconds / slow.seconds_per_chunk:.0%}" for part, seconds in slow.parts.items())
-    return [
+    times = estimated.peak._asdict() | {"sustained": slow._asdict()}
+    return {"estimate": times, "why_no_estimate": None, "arm_keeps_moving": keeps_moving}, [
         f"estimate: {_range(estimated)} a chunk, {which}",
         "  not measured: from the GPU's peak rates, to sustained ones with the launches and the front end",
         f"  expect the slow end, which is {parts}",
+        f"an arm: {motion}",
     ]
 
 

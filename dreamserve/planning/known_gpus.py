@@ -38,7 +38,3 @@ KNOWN_GPUS = {
         attention_tflops={"auto": 94, "flash": 94},
     ),
 }
-
-
-def find_gpu(device_name: str) -> KnownGpu | None:
-    return next((gpu for gpu in KNOWN_GPUS.values() if gpu.device_name == device_name), None)

@@ -3,7 +3,7 @@
 import gc
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -30,21 +30,16 @@ class Machine:
     capability: tuple[int, int] | None = None  # CUDA's, where it is known
 
 
-def imagined_gpus(count: int, memory_bytes: int) -> Machine:
+def imagined_gpus(count: int, memory_bytes: int | None, gpu: KnownGpu | None = None) -> Machine:
+    """As `inspect_machine` would find them, if they had this much free, or else as much as such a GPU has."""
     devices = tuple(torch.device("cuda", index) for index in range(count))
-    return Machine(devices, "gpu", "a GPU", memory_bytes, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0))
-
-
-def named_gpus(count: int, gpu: KnownGpu, memory_bytes: int | None = None) -> Machine:
-    """As `inspect_machine` would find them, if they had this much free."""
-    machine = imagined_gpus(count, gpu.memory_bytes if memory_bytes is None else memory_bytes)
-    machine = replace(machine, name=gpu.device_name, capability=gpu.capability)
-    if not gpu.shared_memory:
-        return machine
+    name, capability, usual_bytes = (gpu.device_name, gpu.capability, gpu.memory_bytes) if gpu else ("a GPU", None, 0)
+    free = usual_bytes if memory_bytes is None else memory_bytes
+    if not (gpu and gpu.shared_memory):
+        return Machine(devices, "gpu", name, free, CONTEXT_BYTES + (NCCL_BYTES if count > 1 else 0), capability)
     if count > 1:
-        raise StartupError(f"a machine with an {gpu.device_name} has one GPU; name one device")
-    spare = max(machine.memory_bytes - _LEFT_TO_THE_SYSTEM, 0)
-    return replace(machine, kind="shared", memory_bytes=spare, pending_bytes=0)
+        raise StartupError(f"a machine with an {name} has one GPU; name one device")
+    return Machine(devices, "shared", name, max(free - _LEFT_TO_THE_SYSTEM, 0), 0, capability)
 
 
 def missing_units(machine: Machine, precision: str) -> str | None:

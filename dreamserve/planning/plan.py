@@ -15,7 +15,7 @@ _SHARED_MEMORY_WINDOWS = 4  # a miss is cheap, and the memory is the system's to
 _SMALLER = {"float32": "bfloat16", "bfloat16": "fp8", "fp8": "nvfp4"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     machine: Machine
     placement: Placement
@@ -24,58 +24,27 @@ class Plan:
     requested_blocks: int | None
     supports: frozenset[str] = frozenset()  # the policy's
 
-    @property
-    def precision(self) -> str:
-        return self.placement.precision
+    def __post_init__(self) -> None:
+        machine, footprint, window = self.machine, self.footprint, self.footprint.window_blocks
+        block_values = footprint.layers * 2 * footprint.block_tokens * footprint.width
+        self.precision, self.block_bytes = self.placement.precision, block_values * self.placement.dtype.itemsize
+        if not (self.block_bytes and window):
+            raise StartupError("the model's footprint is empty; without a cache, declare one block of 1 by 1")
 
-    @property
-    def block_bytes(self) -> int:
-        footprint = self.footprint
-        return footprint.layers * 2 * footprint.block_tokens * footprint.width * self.placement.dtype.itemsize
+        self.host_weight_bytes = footprint.offloadable_bytes if self.placement.offload else 0
+        self.weight_bytes = footprint.weight_bytes - self.host_weight_bytes
+        # What torch's allocator may reserve besides the weights and the pool.
+        self.step_bytes = footprint.working_bytes + (0 if machine.kind == "cpu" else _CUDA_WORKSPACE_BYTES)
+        self.reserve_bytes = self.step_bytes + machine.pending_bytes
+        self.room_bytes = machine.memory_bytes - self.weight_bytes - self.reserve_bytes
+        self.room_blocks = max(self.room_bytes // self.block_bytes, 0)
 
-    @property
-    def host_weight_bytes(self) -> int:
-        return self.footprint.offloadable_bytes if self.placement.offload else 0
-
-    @property
-    def weight_bytes(self) -> int:
-        return self.footprint.weight_bytes - self.host_weight_bytes
-
-    @property
-    def step_bytes(self) -> int:
-        """What torch's allocator may reserve besides the weights and the pool."""
-        return self.footprint.working_bytes + (0 if self.machine.kind == "cpu" else _CUDA_WORKSPACE_BYTES)
-
-    @property
-    def reserve_bytes(self) -> int:
-        return self.step_bytes + self.machine.pending_bytes
-
-    @property
-    def room_bytes(self) -> int:
-        return self.machine.memory_bytes - self.weight_bytes - self.reserve_bytes
-
-    @property
-    def room_blocks(self) -> int:
-        return max(self.room_bytes // self.block_bytes, 0)
-
-    @property
-    def pool_blocks(self) -> int:
-        if self.requested_blocks is not None:
-            return self.requested_blocks
-        window = self.footprint.window_blocks
-        usable = window + self.footprint.scratch_blocks + (self.max_sessions - 1) * self.footprint.resting_blocks
-        modest = {
-            "gpu": usable,
-            "shared": _SHARED_MEMORY_WINDOWS * window,
-            "cpu": max(window, _CPU_POOL_BYTES // self.block_bytes),
-        }
-        return min(self.room_blocks, usable, modest[self.machine.kind])
-
-    @property
-    def robots(self) -> int:
-        """How many can take turns without a rebuild: one in its largest step, the others at their largest rest."""
-        spare, resting = self.pool_blocks - self.footprint.window_blocks, self.footprint.resting_blocks
-        return 0 if spare < 0 else min(1 + spare // resting if resting else self.max_sessions, self.max_sessions)
+        usable = window + footprint.scratch_blocks + (self.max_sessions - 1) * footprint.resting_blocks
+        modest = {"shared": _SHARED_MEMORY_WINDOWS * window, "cpu": max(window, _CPU_POOL_BYTES // self.block_bytes)}
+        self.pool_blocks = self.requested_blocks or min(self.room_blocks, usable, modest.get(machine.kind, usable))
+        # How many can take turns without a rebuild: one in its largest step, the others at their largest rest.
+        spare, resting = self.pool_blocks - window, footprint.resting_blocks
+        self.robots = 0 if spare < 0 else min(1 + spare // resting if resting else self.max_sessions, self.max_sessions)
 
     @property
     def problem(self) -> str | None:
@@ -104,17 +73,13 @@ class Plan:
         return self
 
     def figures(self) -> dict[str, object]:
-        return {
+        own = ("weight_bytes", "host_weight_bytes", "reserve_bytes", "block_bytes", "pool_blocks")
+        return {name: getattr(self, name) for name in own} | {
             "device": self.machine.name,
             "devices": len(self.machine.devices),
             "dtype": self.precision,
             "memory_bytes": self.machine.memory_bytes,
-            "weight_bytes": self.weight_bytes,
-            "host_weight_bytes": self.host_weight_bytes,
-            "reserve_bytes": self.reserve_bytes,
-            "block_bytes": self.block_bytes,
             "window_blocks": self.footprint.window_blocks,
-            "pool_blocks": self.pool_blocks,
             "robots_without_rebuild": self.robots,
         }
 
@@ -151,10 +116,6 @@ def make_plan(policy: Policy, config: Config, machine: Machine) -> Plan:
     if placement.ranks > 1 and "ranks" not in policy.supports:
         raise StartupError(f"{config.model_name} cannot run on two devices")
     plan = Plan(machine, placement, policy.footprint(placement), config.max_sessions, config.kv_blocks, policy.supports)
-    if not (plan.block_bytes and plan.footprint.window_blocks):
-        raise StartupError(
-            f"the footprint of {config.model_name} is empty; without a cache, declare one block of 1 by 1"
-        )
     needed = max(plan.footprint.window_blocks, config.kv_blocks or 0)
     if plan.room_blocks < needed and machine.kind == "gpu" and plan.footprint.offloadable_bytes:
         return replace(plan, placement=replace(placement, offload=True))

@@ -159,19 +159,7 @@ def describe(value: Any) -> str:
 
 
 def pack(message: Any, encoding: Encoding = "openpi") -> bytes:
-    def pack_array(array: Any) -> dict[bytes, Any]:
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"cannot pack {type(array)}")
-        content = {b"data": array.tobytes(), b"shape": array.shape}
-        if encoding == "openpi":
-            return {b"__ndarray__": True, b"dtype": array.dtype.str, **content}
-        return {b"nd": True, b"type": array.dtype.str, b"kind": b"", **content}
-
-    return msgpack.packb(message, default=pack_array)
-
-
-def pack_python(request: Any) -> bytes:
-    """A map from a caller in this process, as the message that a client would send for it."""
+    """A reply or a recording; or a map from a caller in this process, as the message that a client would send."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -179,10 +167,13 @@ def pack_python(request: Any) -> bytes:
         if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
             with suppress(TypeError, RuntimeError):  # as for a tensor on a GPU
                 array = np.asarray(value)
-                return {"__ndarray__": True, "dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
+                content = {b"data": array.tobytes(), b"shape": array.shape}
+                if encoding == "openpi":
+                    return {b"__ndarray__": True, b"dtype": array.dtype.str, **content}
+                return {b"nd": True, b"type": array.dtype.str, b"kind": b"", **content}
         return msgpack.ExtType(_PYTHON_OBJECT, type(value).__name__.encode())  # refused only if its key is read
 
     try:
-        return msgpack.packb(request, default=convert)
+        return msgpack.packb(message, default=convert)
     except (ValueError, OverflowError) as error:
         raise Refusal(f"the request cannot be read ({error}); expected a map of arrays and text", "encoding") from None

@@ -5,10 +5,10 @@ from types import ModuleType
 from dreamserve.errors import StartupError
 from dreamserve.policy import Policy
 from dreamserve.protocol import lingbot, openpi
-from dreamserve.protocol.effort import Effort
+from dreamserve.protocol.frames import Reading
 from dreamserve.protocol.message import Defaults, ReplyForm, read_map
-from dreamserve.protocol.observation import Message
 from dreamserve.protocol.step import Reset, Step
+from dreamserve.protocol.values import Message
 from dreamserve.robot import Robot
 
 # Modules with the same public names.
@@ -20,13 +20,12 @@ def adapter_for(message: Message, robot: Robot) -> ModuleType:
 
 
 def read_request(
-    frame: bytes, policy: Policy, defaults: Defaults | None = None, effort: Effort | None = None
+    frame: bytes, policy: Policy, defaults: Defaults | None = None, reading: Reading | None = None
 ) -> tuple[Step | Reset, ReplyForm]:
     """Any bytes give a request or a Refusal."""
     adapter = adapter_for(message := read_map(frame), policy.robots[None])
-    return adapter.read_reset(message) or adapter.read_step(
-        frame, message, policy, defaults or Defaults(), effort or Effort()
-    )
+    defaults, reading = defaults or Defaults(), reading or Reading()
+    return adapter.read_reset(message) or adapter.read_step(frame, message, policy, defaults, reading)
 
 
 def read_reset(frame: bytes, policy: Policy) -> tuple[Reset, ReplyForm] | None:
@@ -47,6 +46,4 @@ def problem_with(policy: Policy, defaults: Defaults) -> str | None:
         return "history cannot be off for this model: each of its steps commits the last"
     if defaults.reply == "array":
         return "reply cannot be array for this model: its clients read only maps"
-    return (
-        None if defaults.state_check == "refuse" else "state_check does not apply to this model, which takes no state"
-    )
+    return "state_check does not apply to this model, which takes no state" if defaults.state_check == "warn" else None

@@ -1,20 +1,43 @@
 """One camera's frames, from the forms that clients send to (T, H, W, 3) uint8 RGB at the camera's size."""
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dreamserve.errors import Refusal
+from dreamserve.errors import Dropped, Refusal
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe
-from dreamserve.protocol.effort import Effort
 from dreamserve.protocol.pictures import Encoded, is_encoded
 from dreamserve.protocol.values import plain
 from dreamserve.robot import Camera
 
-Conversions = dict[str, str]  # by kind, so that each is logged once per session
+
+class OverAllowance(Exception):
+    """The request is valid so far, and must be read where more is allowed."""
+
+
+@dataclass
+class Reading:
+    """The work of reading one request, in bytes passed over, counted before it is done. A pixel counts four."""
+
+    allowance: float = math.inf
+    is_wanted: Callable[[], bool] = lambda: True
+    decoded_bytes: int = 0  # of the frames that have been kept so far
+    cpu_seconds: float = 0.0  # that it took in the end
+    conversions: dict[str, str] = field(default_factory=dict)  # by kind, so that each is logged once per session
+
+    def spend(self, amount: int = 0) -> None:
+        """Also the place where the reading of a request stops once its sender has gone."""
+        self.allowance -= amount
+        if not self.is_wanted():
+            raise Dropped
+        if self.allowance < 0:
+            raise OverAllowance
 
 
 def looks_like_frames(key: str, value: Any) -> bool:
@@ -26,9 +49,7 @@ def looks_like_frames(key: str, value: Any) -> bool:
     return False
 
 
-def read_frames(
-    key: str, value: Any, camera: Camera, used: int, conversions: Conversions, effort: Effort
-) -> tuple[np.ndarray, int]:
+def read_frames(key: str, value: Any, camera: Camera, used: int, reading: Reading) -> tuple[np.ndarray, int]:
     """The newest `used` frames, and how many came. All are checked, but only those are converted."""
     items = value if isinstance(value, list) else [value]
     if not items:
@@ -38,33 +59,35 @@ def read_frames(
         pictures = [Encoded(key, item) for item in items]
         for picture in pictures:
             _check_size(key, picture.height, picture.width)
-        conversions[f"decoded {key}"] = f"{key!r} comes as {pictures[-1].format} and is decoded"
-        effort.spend(sum(4 * picture.height * picture.width * picture.passes() for picture in pictures[-used:]))
+        reading.conversions[f"decoded {key}"] = f"{key!r} comes as {pictures[-1].format} and is decoded"
+        reading.spend(sum(4 * picture.height * picture.width * picture.passes() for picture in pictures[-used:]))
         count, newest = len(pictures), (picture.decode() for picture in pictures[-used:])
     else:
         clips = [_as_clip(key, plain(key, item), camera) for item in items]
         count = sum(len(clip) for clip in clips)
         _check_count(key, count)
         raw = [frame for clip in clips for frame in clip][-used:]
-        effort.spend(sum(4 * frame[..., 0].size for frame in raw))
+        reading.spend(sum(4 * frame[..., 0].size for frame in raw))
         scale = _pixel_scale(key, clips)
         newest = (_to_uint8(frame, scale) for frame in raw)
     if count > used:
-        conversions["older frames"] = f"{count} frames a camera came; only the newest {used} are used"
+        reading.conversions["older frames"] = f"{count} frames a camera came; only the newest {used} are used"
 
     frames: list[np.ndarray] = []
     for frame in newest:
-        effort.spend()
+        reading.spend()
         size = frames[0].shape[:2] if frames else _size_for(frame, camera)
         if frame.shape[:2] != size:
-            conversions[f"resized {key}"] = (
+            if camera.any_size:
+                raise Refusal(f"{key!r} changes its size within one request; expected one size", "shape")
+            reading.conversions[f"resized {key}"] = (
                 f"{key!r} is {frame.shape[0]}x{frame.shape[1]}, and is scaled and padded to "
                 f"{size[0]}x{size[1]} after any letterbox bars are removed"
             )
             frame = _fit(frame, *size)
         frames.append(frame)
-        effort.decoded_bytes += frame.nbytes
-        if effort.decoded_bytes > limits.MESSAGE_BYTES:
+        reading.decoded_bytes += frame.nbytes
+        if reading.decoded_bytes > limits.MESSAGE_BYTES:
             raise Refusal("the pictures take more than 64 MiB once decoded; send smaller ones", "limit")
     return np.stack(frames), count
 

@@ -16,21 +16,11 @@ from dreamserve.errors import Refusal
 from dreamserve.policy import Policy
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of, pack
-from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions, read_frames
-from dreamserve.protocol.message import (
-    Defaults,
-    ReplyForm,
-    prepared,
-    read_envelope,
-    read_ids,
-    read_switch,
-    session_map,
-    with_keys,
-)
-from dreamserve.protocol.observation import Message, check_executed, check_length, missing, read_executed
+from dreamserve.protocol.frames import Reading, read_frames
+from dreamserve.protocol.message import Defaults, ReplyForm, prepared, read_envelope, read_ids, session_map, with_keys
+from dreamserve.protocol.observation import check_executed, check_length, missing, read_executed
 from dreamserve.protocol.step import Chunk, Reset, Step
-from dreamserve.protocol.values import read_numbers, read_text
+from dreamserve.protocol.values import Message, read_numbers, read_switch, read_text
 from dreamserve.robot import Camera, Observation, Robot, sample_observation
 
 ENDING = {"reset": True}
@@ -68,15 +58,15 @@ def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
 
 
 def read_step(
-    frame: bytes, message: Message, policy: Policy, defaults: Defaults, effort: Effort
+    frame: bytes, message: Message, policy: Policy, defaults: Defaults, reading: Reading
 ) -> tuple[Step, ReplyForm]:
-    step, conversions = read_envelope(frame, message, policy, defaults), Conversions()
+    step = read_envelope(frame, message, policy, defaults)
     robot, named = step.robot, step.request.sampling
-    step = replace(step, cameras=tuple(camera.key for camera in robot.cameras), conversions=conversions)
+    step = replace(step, cameras=tuple(camera.key for camera in robot.cameras), conversions=reading.conversions)
 
     if read_switch(message, "reset"):  # it is prepared so that a prompt which the family refuses is refused now
         prompt = read_text("prompt", message["prompt"], limits.PROMPT_BYTES)
-        step = prepared(step, policy, replace(sample_observation(robot), prompt=prompt), effort)
+        step = prepared(step, policy, replace(sample_observation(robot), prompt=prompt), reading)
         return _expecting("prediction", replace(step, index=0, runs=False)), _Form()
 
     if read_switch(message, "compute_kv_cache"):
@@ -85,14 +75,14 @@ def read_step(
             message, "state", shape, f"the actions that were run, in the shape of the reply's 'action', {shape}"
         )
         check_executed("state", executed := action.reshape(len(action), -1).T, robot)
-        clips = _read_pictures(message, robot, _commit_counts(robot), conversions, effort)
-        step = prepared(step, policy, Observation(clips, {}, "", executed), effort)
+        clips = _read_pictures(message, robot, _commit_counts(robot), reading)
+        step = prepared(step, policy, Observation(clips, {}, "", executed), reading)
         return replace(step, follow=partial(_commit, named, len(clips[0]))), _Form()
 
     # An episode's predictions are all the same bytes, so they get no digest. Only the first one's picture counts.
     first: _Clips | Refusal
     try:
-        first = _read_pictures(message, robot, (1,), conversions, effort)
+        first = _read_pictures(message, robot, (1,), reading)
     except Refusal as refusal:
         first = Refusal(str(refusal), refusal.cause)  # without the traceback, which holds the message
     return replace(step, digest="", follow=partial(_predict, policy, first)), _Form(has_action=True)
@@ -116,7 +106,7 @@ async def _predict(policy: Policy, first: _Clips | Refusal, step: Step, last: Ch
         if isinstance(first, Refusal):
             raise first
         observation = Observation(first, {}, step.prompt)
-        return _expecting("commit", await asyncio.to_thread(prepared, step, policy, observation, Effort()))
+        return _expecting("commit", await asyncio.to_thread(prepared, step, policy, observation, Reading()))
     if progress["expects"] == "commit" and received:  # its robot may have run the chunk, and must not run it twice
         second = f"a second prediction came for chunk {index - 1}"
         raise Refusal(f"{second}; commit that chunk first, with 'compute_kv_cache'", "order")
@@ -161,9 +151,7 @@ def _commit_counts(robot: Robot) -> tuple[int, int]:
     return len(robot.frame_steps(1)), len(robot.frame_steps(2))
 
 
-def _read_pictures(
-    message: Message, robot: Robot, counts: tuple[int, ...], conversions: Conversions, effort: Effort
-) -> _Clips:
+def _read_pictures(message: Message, robot: Robot, counts: tuple[int, ...], reading: Reading) -> _Clips:
     keys = [camera.key for camera in robot.cameras]
     expected = f"{' or '.join(map(str, counts))}, each a map from {keys} to a picture"
     if message.get("obs") is None:
@@ -174,25 +162,23 @@ def _read_pictures(
     if len(views) not in counts:
         which = f" in an episode's first commit, and {counts[1]} later" if len(counts) > 1 else ""
         raise Refusal(f"'obs' has {len(views)} pictures; expected {counts[0]}{which}", "shape")
-    return tuple(_read_clip(views, camera, conversions, effort) for camera in robot.cameras)
+    return tuple(_read_clip(views, camera, reading) for camera in robot.cameras)
 
 
-def _read_clip(views: list[Message], camera: Camera, conversions: Conversions, effort: Effort) -> np.ndarray:
-    pictures: list[np.ndarray] = []
+def _read_clip(views: list[Message], camera: Camera, reading: Reading) -> np.ndarray:
     for view in views:
         if view.get(camera.key) is None:
             raise missing(view, camera.key, "a picture of shape (height, width, 3) in each map of 'obs'", "That map")
-        picture, count = read_frames(camera.key, view[camera.key], camera, 1, conversions, effort)
-        if count != 1:
-            raise Refusal(f"{camera.key!r} has {count} pictures in one map of 'obs'; expected a map for each", "shape")
-        if pictures and picture.shape != pictures[0].shape:
-            raise Refusal(f"{camera.key!r} changes its size within 'obs'; expected one size", "shape")
-        pictures.append(picture)
-    return np.concatenate(pictures) if pictures else np.zeros((0, camera.height, camera.width, 3), np.uint8)
+    if not views:
+        return np.zeros((0, camera.height, camera.width, 3), np.uint8)
+    clip, count = read_frames(camera.key, [view[camera.key] for view in views], camera, len(views), reading)
+    if count != len(views):
+        raise Refusal(f"{camera.key!r} has several pictures in one map of 'obs'; expected a map for each", "shape")
+    return clip
 
 
 def recorded_clips(message: Message, robot: Robot, names: Iterable[str]) -> dict[str, np.ndarray]:
-    return dict(zip(names, _read_pictures(message, robot, (1, *_commit_counts(robot)), {}, Effort()), strict=False))
+    return dict(zip(names, _read_pictures(message, robot, (1, *_commit_counts(robot)), Reading()), strict=False))
 
 
 def to_replay(requests: Iterable[bytes]) -> Iterator[list[bytes]]:

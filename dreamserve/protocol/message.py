@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import msgpack
-import numpy as np
 
 from dreamserve.errors import Refusal, StepError, one_line
 from dreamserve.policy import Adapter, Policy, Request
-from dreamserve.protocol import limits
 from dreamserve.protocol.codec import describe, encoding_of, unpack
-from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.observation import Message
+from dreamserve.protocol.frames import Reading
 from dreamserve.protocol.step import PRIORITIES, Chunk, Step
-from dreamserve.protocol.values import plain, read_text
+from dreamserve.protocol.values import Message, optional_text, plain, read_id, read_setting, read_switch
 from dreamserve.recipe import Recipe, defaults
 from dreamserve.robot import Observation
 
@@ -82,9 +79,9 @@ def read_ids(message: Message) -> tuple[str | None, str | None]:
     return session_id, env_id
 
 
-def prepared(step: Step, policy: Policy, observation: Observation, effort: Effort) -> Step:
+def prepared(step: Step, policy: Policy, observation: Observation, reading: Reading) -> Step:
     """With the family's share of reading a request done."""
-    effort.spend(_EFFORT_PER_CHARACTER * len(observation.prompt))
+    reading.spend(_EFFORT_PER_CHARACTER * len(observation.prompt))
     sampling = {**defaults(policy.recipe), **step.request.sampling}
     try:
         request = replace(step.request, inputs=policy.prepare(observation, step.request.adapter), sampling=sampling)
@@ -101,17 +98,6 @@ def read_map(frame: bytes) -> Message:
     if not isinstance(message, dict) or encoding_of(message):
         raise Refusal(f"the message is {describe(message)}; expected a map", "encoding")
     return message
-
-
-def optional_text(message: Message, key: str) -> str | None:
-    return None if message.get(key) is None else read_text(key, message[key], limits.ID_BYTES)
-
-
-def read_id(key: str, value: Any) -> str:
-    session_id = read_text(key, value, limits.ID_BYTES, integers=True)
-    if not session_id:
-        raise Refusal(f"{key!r} is empty; expected some text, or no such key for a session of this connection", "value")
-    return session_id
 
 
 def unknown_adapter(name: str, policy: Policy) -> Refusal:
@@ -133,17 +119,6 @@ def _read_adapter(message: Message, policy: Policy, path_adapter: Adapter) -> Ad
     return adapter
 
 
-def _setting(key: str, value: Any) -> Any:
-    """A small value as plain Python, for a recipe's parser. Anything else stays as it is, and fails there."""
-    value = plain(key, value)
-    if isinstance(value, np.ndarray) and value.size <= limits.LIST_LENGTH and value.dtype.kind in "biuf":
-        return value.tolist()
-    if isinstance(value, list):
-        return [_setting(key, item) for item in value] if len(value) <= 64 else value
-    is_text = type(value) is bytes or (isinstance(value, np.ndarray) and value.dtype.kind in "SU")
-    return read_text(key, value, limits.ID_BYTES) if is_text else value
-
-
 def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
     asked = {} if message.get("sampling_params") is None else message["sampling_params"]
     if not isinstance(asked, dict) or encoding_of(asked):
@@ -161,27 +136,11 @@ def _read_sampling(message: Message, recipe: Recipe) -> dict[str, Any]:
             )
         if value is not None:
             try:
-                sampling[name] = recipe[name].parse(_setting(name, value))
+                sampling[name] = recipe[name].parse(read_setting(name, value))
             except ValueError:
                 came = describe(plain(name, value))
                 raise Refusal(f"{name!r} is {came}; expected {recipe[name].expected}", "sampling") from None
     return sampling
-
-
-def read_index(message: Message) -> int | None:
-    index = _setting("step_index", message.get("step_index"))
-    if not (index is None or (type(index) is int and 0 <= index < 2**31)):
-        raise Refusal(f"'step_index' is {describe(message['step_index'])}; expected an integer from 0", "value")
-    return index
-
-
-def read_switch(message: Message, key: str) -> bool:
-    value = _setting(key, message.get(key))
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if not (value is None or (isinstance(value, int) and value in (0, 1))):
-        raise Refusal(f"{key!r} is {describe(message[key])}; expected true or false", "value")
-    return bool(value)
 
 
 def with_keys(frame: bytes, changes: Mapping[str, Any]) -> bytes:

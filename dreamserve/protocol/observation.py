@@ -3,24 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 import numpy as np
 
 from dreamserve.errors import Refusal
 from dreamserve.protocol import limits
-from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions, looks_like_frames, read_frames
-from dreamserve.protocol.values import read_numbers, read_text
+from dreamserve.protocol.frames import Reading, looks_like_frames, read_frames
+from dreamserve.protocol.values import Message, read_numbers, read_text
 from dreamserve.robot import Camera, Observation, Robot, StateField
 
-Message = Mapping[str, Any]
 # How far outside its range an executed action may lie. The range leaves out 2% of training, and no chunk is clamped.
 _WIDTHS_OUTSIDE = 10
 
 
 def read_observation(
-    message: Message, robot: Robot, index: int | None, conversions: Conversions, effort: Effort
+    message: Message, robot: Robot, index: int | None, reading: Reading
 ) -> tuple[Observation, tuple[str, ...], bool]:
     """The observation, the names of the cameras that it came from, and whether each sent a stack of frames."""
     if robot.commits and not robot.frame_steps(index or 0):  # the first chunk had no rows, so there is nothing to read
@@ -33,23 +30,21 @@ def read_observation(
 
     clips, counts = {}, {}
     for camera, key in keys.items():
-        clips[camera], counts[key] = read_frames(key, message[key], camera, robot.frames, conversions, effort)
+        clips[camera], counts[key] = read_frames(key, message[key], camera, robot.frames, reading)
     if len(set(counts.values())) > 1:
         came = ", ".join(f"{key!r} has {count}" for key, count in counts.items())
         raise Refusal(f"the cameras have different frame counts: {came}; expected the same for all", "shape")
     count = max(counts.values())
     for camera in robot.cameras:
         if camera not in clips:
-            conversions[f"black {camera.key}"] = f"no camera came for the view {camera.key!r}, which is left black"
+            reading.conversions[f"black {camera.key}"] = f"no camera came for {camera.key!r}, which is left black"
             clips[camera] = np.zeros((min(count, robot.frames), camera.height, camera.width, 3), np.uint8)
 
     observation = Observation(tuple(clips[camera] for camera in robot.cameras), state, prompt)
     names = tuple(camera.key if key in camera.aliases else key for camera, key in keys.items())
-    return (
-        _as_commit(message, robot, index or 0, observation, count) if robot.commits else observation,
-        names,
-        count > 1,
-    )
+    if robot.commits:
+        observation = _as_commit(message, robot, index or 0, observation, count)
+    return observation, names, count > 1
 
 
 def _as_commit(message: Message, robot: Robot, index: int, observation: Observation, count: int) -> Observation:

@@ -11,23 +11,11 @@ from dreamserve.errors import Refusal
 from dreamserve.policy import Policy
 from dreamserve.protocol import limits
 from dreamserve.protocol.codec import Encoding, encoding_of, pack
-from dreamserve.protocol.effort import Effort
-from dreamserve.protocol.frames import Conversions, read_frames
-from dreamserve.protocol.message import (
-    Defaults,
-    ReplyForm,
-    optional_text,
-    prepared,
-    read_envelope,
-    read_id,
-    read_index,
-    read_switch,
-    session_map,
-    with_keys,
-)
-from dreamserve.protocol.observation import Message, out_of_range, read_observation
+from dreamserve.protocol.frames import Reading, read_frames
+from dreamserve.protocol.message import Defaults, ReplyForm, prepared, read_envelope, session_map, with_keys
+from dreamserve.protocol.observation import out_of_range, read_observation
 from dreamserve.protocol.step import Chunk, Reset, Step
-from dreamserve.protocol.values import plain, read_numbers
+from dreamserve.protocol.values import Message, optional_text, plain, read_id, read_index, read_numbers, read_switch
 from dreamserve.robot import Camera, Robot, StateField
 
 ENDING = {"endpoint": "reset"}
@@ -79,23 +67,23 @@ def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
 
 
 def read_step(
-    frame: bytes, message: Message, policy: Policy, defaults: Defaults, effort: Effort
+    frame: bytes, message: Message, policy: Policy, defaults: Defaults, reading: Reading
 ) -> tuple[Step, ReplyForm]:
-    step, index, conversions = read_envelope(frame, message, policy, defaults), read_index(message), Conversions()
+    step, index = read_envelope(frame, message, policy, defaults), read_index(message)
     if read_switch(message, "reset") or defaults.history is False or (step.robot.commits and index is None):
         index = 0
-    observation, cameras, stacked = read_observation(message, step.robot, index, conversions, effort)
+    observation, cameras, stacked = read_observation(message, step.robot, index, reading)
     doubt = out_of_range(step.robot, observation.state)
     if doubt and defaults.state_check == "refuse":
         raise Refusal(f"{doubt} If they are, start the server with --state-check warn.", "range")
     # Stock clients send single frames with no id for every episode and environment, and nothing tells those apart.
     if index is None and defaults.history is None and not (stacked or step.session_id or step.env_id):
         index = 0
-    step = replace(step, index=index, cameras=cameras, stacked=stacked, conversions=conversions, doubt=doubt)
+    step = replace(step, index=index, cameras=cameras, stacked=stacked, conversions=reading.conversions, doubt=doubt)
     encoding = _read_encoding(message, step.robot)
     may_be_array = message.get("endpoint") is not None and encoding == "openpi" and not step.return_video
     as_array = defaults.reply == "array" if defaults.reply else defaults.prefers_array and may_be_array
-    return prepared(step, policy, observation, effort), _Form(encoding, as_array)
+    return prepared(step, policy, observation, reading), _Form(encoding, as_array)
 
 
 def recorded_clips(message: Message, robot: Robot, names: Iterable[str]) -> dict[str, np.ndarray]:
@@ -105,7 +93,7 @@ def recorded_clips(message: Message, robot: Robot, names: Iterable[str]) -> dict
         camera = cameras.get(name, robot.cameras[0])  # a key of another numbering is no camera's own
         aliases = camera.aliases if name in cameras else ()
         key = next((key for key in (name, *aliases) if message.get(key) is not None), name)
-        clips[name] = read_frames(key, message.get(key), camera, limits.FRAMES, {}, Effort())[0]
+        clips[name] = read_frames(key, message.get(key), camera, limits.FRAMES, Reading())[0]
     return clips
 
 

@@ -124,7 +124,5 @@ class Chunk:
 
     def without_pictures(self) -> "Chunk":
         """What a session keeps: enough to recognise and answer a retry."""
-        request = replace(self.step.request, inputs={})
-        return replace(
-            self, frames=None, step=replace(self.step, request=request, message=b"", picture=None, follow=None)
-        )
+        step = replace(self.step, request=replace(self.step.request, inputs={}), message=b"", picture=None, follow=None)
+        return replace(self, frames=None, step=step)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamserve.errors import StartupError
+from dreamserve.errors import StartupError, needing_to
 from dreamserve.recording.entries import Entry, Unreadable
 from dreamserve.recording.format import Episode
 from dreamserve.video import write_mp4
@@ -17,15 +17,12 @@ _LONGEST_CHUNK_SECONDS = 60
 def export_video(episode: Episode, path: Path) -> None:
     if not (steps := episode.of_kind("step")):
         raise StartupError(f"{episode.files[0]} holds no whole step")
-    try:
-        with path.open("xb") as output:
-            try:
-                write_mp4(_frames(steps), FPS, output)
-            except (Unreadable, OSError):
-                path.unlink()
-                raise
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from error
+    with needing_to(f"write {path}"), path.open("xb") as output:
+        try:
+            write_mp4(_frames(steps), FPS, output)
+        except (Unreadable, OSError):
+            path.unlink()
+            raise
 
 
 def _frames(steps: list[Entry]) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """A recording's files, and the episodes in them. Damage costs only what it has touched."""
 
 import os
+import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import BinaryIO
 
 import msgpack
 
-from dreamserve.errors import StartupError
+from dreamserve.errors import StartupError, needing_to
 from dreamserve.recording.entries import Entry, Header, Place, Unreadable, end_of_next_seal, read_entry, read_header
 
 PATTERN = "########T######.######Z-".replace("#", "[0-9]") + "[0-9a-f]" * 8 + ".msgpack"  # not a renamed one
@@ -107,15 +108,10 @@ class Episode:
 
 def find_files(path: Path) -> list[Path]:
     """A file itself, or those in a folder, by name."""
-    try:
-        path.stat()
-        return sorted(file for file in path.iterdir() if _is_candidate(file)) if path.is_dir() else [path]
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _is_candidate(file: Path) -> bool:
-    return file.suffix == ".msgpack" and file.is_file()
+    with needing_to(f"read {path}"):
+        if not stat.S_ISDIR(path.stat().st_mode):
+            return [path]
+        return sorted(file for file in path.iterdir() if file.suffix == ".msgpack" and file.is_file())
 
 
 def episodes_in(files: Iterable[RecordingFile]) -> list[Episode]:

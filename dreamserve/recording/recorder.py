@@ -39,7 +39,7 @@ class Recorder:
         self._queue: queue.SimpleQueue[tuple[str, dict[str, Any] | None, dict[str, Any]] | None] = queue.SimpleQueue()
         self._files: OrderedDict[str, _OpenFile] = OrderedDict()  # by episode
         self._lock = threading.Lock()
-        self._queued_bytes = self._written = self._dropped = self._deleted = 0
+        self._queued_bytes, self._counts = 0, {"written": 0, "dropped": 0, "files_deleted": 0}
         self._error: str | None = None
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
@@ -49,9 +49,7 @@ class Recorder:
         entry = Entry.of(chunk, address)
         header = {"kind": KIND} | vars(entry.header) | {"model": self._model_name, "release": self._release}
         header |= {"identity": chunk.journal.identity, "robot": chunk.step.robot.describe()}
-        if not self._enqueue(chunk.journal.episode, header, entry.as_map()):
-            with self._lock:
-                self._dropped += chunk.ran
+        self._enqueue(chunk.journal.episode, header, entry.as_map())
 
     def add_error(self, episode: str, kind: str, message: bytes, error: str, address: str | None) -> None:
         """A request that was "refused" or "failed", if it follows a step of this episode that is on the disk."""
@@ -59,45 +57,35 @@ class Recorder:
         self._enqueue(episode, None, entry)
 
     def status(self) -> dict[str, Any]:
-        return {
-            "written": self._written,
-            "dropped": self._dropped,
-            "files_deleted": self._deleted,
-            "bytes": self._folder.used,
-            "budget_bytes": self._folder.budget,
-            "error": self._error,
-        }
+        return self._counts | {"bytes": self._folder.used, "budget_bytes": self._folder.budget, "error": self._error}
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join(10)
         self._folder.close()
 
-    def _enqueue(self, episode: str, header: dict[str, Any] | None, entry: dict[str, Any]) -> bool:
+    def _enqueue(self, episode: str, header: dict[str, Any] | None, entry: dict[str, Any]) -> None:
         with self._lock:
             if self._queued_bytes + _weight(entry) > QUEUE_BYTES:
-                return False
-            self._queued_bytes += _weight(entry)
-        self._queue.put((episode, header, entry))
-        return True
+                self._counts["dropped"] += entry["kind"] == "step"
+            else:
+                self._queued_bytes += _weight(entry)
+                self._queue.put((episode, header, entry))
 
     def _write_all(self) -> None:
         while item := self._queue.get():
-            episode, header, entry = item
+            _, header, entry = item
             try:
-                error = self._write(episode, header, entry)
+                error = self._write(*item)
             except Exception as failure:
                 error = one_line(failure)
-            is_step = entry["kind"] == "step"
-            if header and error and not self._error:
-                log.error("steps are not being recorded: %s", error)
+            if header:  # a step, or the reset that its replay needs
+                if error and not self._error:
+                    log.error("steps are not being recorded: %s", error)
+                self._error = error
             with self._lock:
                 self._queued_bytes -= _weight(entry)
-                if header:  # a step, or the reset that its replay needs
-                    self._error = error
-                if is_step:
-                    self._dropped += error is not None
-                    self._written += error is None
+                self._counts["dropped" if error else "written"] += entry["kind"] == "step"
 
     def _write(self, episode: str, header: dict[str, Any] | None, entry: dict[str, Any]) -> str | None:
         folder, last = self._folder, self._files.get(episode)
@@ -114,7 +102,8 @@ class Recorder:
             return None
         size = folder.sizes.get(name, 0)
         if size + len(content) <= folder.budget:
-            self._deleted += len(folder.make_room(len(content), (other for other in folder.sizes if other != name)))
+            others = (other for other in folder.sizes if other != name)
+            self._counts["files_deleted"] += len(folder.make_room(len(content), others))
         if folder.used + len(content) > folder.budget:
             return "the episode does not fit in --record-budget"
 

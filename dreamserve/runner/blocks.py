@@ -37,13 +37,14 @@ class PoolState:
     free: int
     evictions: int
     held: dict[str, list[int]]  # by episode, least recently used first
+    block_bytes: int = 0
 
 
 class BlockPool:
     """Free plus held blocks is the pool, always. The worker leases and settles; any thread may release."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, block_bytes: int = 0) -> None:
+        self.total, self._block_bytes = total, block_bytes
         self._free = list(reversed(range(total)))
         self._holdings: OrderedDict[str, _Holding] = OrderedDict()
         self._evictions = 0
@@ -120,7 +121,7 @@ class BlockPool:
     def state(self) -> PoolState:
         with self._lock:
             held = {episode: list(holding.blocks) for episode, holding in self._holdings.items()}
-            return PoolState(self.total, len(self._free), self._evictions, held)
+            return PoolState(self.total, len(self._free), self._evictions, held, self._block_bytes)
 
     def _victims(self, episode: str, waiting: Sequence[str]) -> Iterator[str]:
         """Idle sessions by last use, then queued ones from the back; and only after all those, the urgent ones."""

@@ -1,7 +1,7 @@
 """The pool's tensors."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -23,18 +23,11 @@ class KVCache:
         # Per block, its part of each tensor.
         self._parts = list(zip(*self.keys, *self.values, strict=True)) if footprint.contiguous else []
 
-    def lease(
-        self,
-        blocks: Sequence[int],
-        filled: bool,
-        stage: Callable[[str], AbstractContextManager[None]],
-        yield_point: Callable[[], None] = lambda: None,
-        scratch_blocks: int | None = None,
-    ) -> Lease:
+    def lease(self, blocks: Sequence[int], filled: bool, scratch_blocks: int | None = None) -> Lease:
         """Without `scratch_blocks`, the rest of the pool is taken to be free."""
         if scratch_blocks is None:
             scratch_blocks = self._scratch_blocks if len(blocks) + self._scratch_blocks <= len(self.keys[0]) else 0
-        return Lease(self.keys, self.values, blocks, filled, stage, yield_point, scratch_blocks)
+        return Lease(self.keys, self.values, blocks, filled, lambda _: nullcontext(), scratch_blocks=scratch_blocks)
 
     @torch.inference_mode()
     def move(self, moves: Moves) -> None:

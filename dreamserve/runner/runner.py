@@ -3,8 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from dreamserve.errors import CompileError, DeviceLost, StartupError, StepError, one_line
 from dreamserve.planning.machine import use_device
 from dreamserve.planning.plan import Plan
-from dreamserve.policy import BlockNeed, Policy, Request
+from dreamserve.policy import BlockNeed, Lease, Policy, Request
 from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.runner.blocks import BlockPool
 from dreamserve.runner.kv_cache import KVCache
@@ -52,7 +52,7 @@ class Interrupted(BaseException):
 class Runner:
     def __init__(self, policy: Policy, plan: Plan, second_rank: SecondRank | None = None) -> None:
         self.policy, self.plan, self.second_rank = policy, plan, second_rank
-        self.pool = BlockPool(plan.pool_blocks)
+        self.pool = BlockPool(plan.pool_blocks, plan.block_bytes)
         self.timings = WarmupTimings()  # until warm-up has measured them
         self._next_traceback_at = 0.0
         self._compiled = plan.placement.compile
@@ -80,7 +80,7 @@ class Runner:
     def capture_graphs(self) -> None:
         with self._using_model():
             window = range(self.plan.footprint.window_blocks)
-            self.model.capture_graphs(self.kv_cache.lease(window, False, lambda _: nullcontext()))
+            self.model.capture_graphs(self.kv_cache.lease(window, False))
 
     def run(
         self,
@@ -103,7 +103,8 @@ class Runner:
             if self.plan.footprint.contiguous:
                 scratch_blocks = self._move_to_front(journal.episode, need.reused if filled else 0)
                 blocks = list(range(need.total))
-            result = self.execute(journal, request, blocks, filled, yield_point, scratch_blocks)
+            lease = replace(self.kv_cache.lease(blocks, filled, scratch_blocks), yield_point=yield_point)
+            result = self.execute(journal, request, lease)
         except Interrupted:
             self.probe()
             self.pool.settle(journal.episode, journal.tag, keep=need.reused if filled else 0)
@@ -131,29 +132,20 @@ class Runner:
         moves, scratch_blocks = self.pool.move_to_front(episode, filled, self.plan.footprint.scratch_blocks)
         try:
             if self.second_rank:
-                self.second_rank.move(moves)
+                self.second_rank.send(moves)
             self.kv_cache.move(moves)
         except Exception as error:  # other sessions' blocks are no longer where the pool says
             raise DeviceLost(f"the device is lost: {one_line(error)}") from None
         return scratch_blocks
 
-    def execute(
-        self,
-        journal: Journal,
-        request: Request,
-        blocks: Sequence[int],
-        filled: bool,
-        yield_point: Callable[[], None] = lambda: None,
-        scratch_blocks: int | None = None,
-    ) -> Chunk:
+    def execute(self, journal: Journal, request: Request, lease: Lease) -> Chunk:
         """A step on the given blocks, outside the accounting."""
         start = time.perf_counter()
         if self.second_rank:
-            self.second_rank.step(journal.arrays, request, blocks, filled, scratch_blocks)
+            self.second_rank.send(journal.arrays, request, lease.blocks, lease.filled, lease.scratch_blocks)
         stopwatch = Stopwatch(self.plan.placement.device)
         with self._using_model():
-            lease = self.kv_cache.lease(blocks, filled, stopwatch.stage, yield_point, scratch_blocks)
-            outcome = self.model.step(journal.arrays, request, lease)
+            outcome = self.model.step(journal.arrays, request, replace(lease, stage=stopwatch.stage))
         stages = stopwatch.read()
         infer_ms = 1000 * (time.perf_counter() - start)
 
@@ -162,7 +154,7 @@ class Runner:
             raise StepError(f"the model's actions have shape {actions.shape}, not {expected}; none were sent")
         if not np.isfinite(actions).all():
             raise StepError("the model's actions are not finite; none were sent")
-        history, advanced = "kept" if filled else "rebuilt", journal.followed_by(outcome.journal)
+        history, advanced = "kept" if lease.filled else "rebuilt", journal.followed_by(outcome.journal)
         return Chunk(advanced, actions, int(outcome.context_frames), history, infer_ms, stages, outcome.video)
 
     @contextmanager
@@ -180,8 +172,3 @@ class Runner:
             self.kv_cache.keys[0][0, 0, 0].item()
         except Exception as error:
             raise DeviceLost(f"the device is lost: {one_line(error)}") from None
-
-    def close(self) -> None:
-        """Safe from any thread, and more than once."""
-        if self.second_rank:
-            self.second_rank.stop()

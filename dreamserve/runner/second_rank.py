@@ -7,8 +7,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,8 +21,7 @@ from dreamserve.loading.families import open_model
 from dreamserve.loading.hub import Commits
 from dreamserve.planning.machine import inspect_machine, use_device
 from dreamserve.planning.plan import Plan
-from dreamserve.policy import Adapter, Arrays, Request
-from dreamserve.runner.blocks import Moves
+from dreamserve.policy import Adapter
 from dreamserve.runner.kv_cache import KVCache
 
 _FLOW_ELEMENTS = 1 << 17  # about what crosses between the ranks after a pass
@@ -34,7 +32,6 @@ class SecondRank:
         """Starts the process and forms the process group. `memory_bytes` is what its device has left after that."""
         self._config, self._commits = config, commits
         self._stopped = False
-        self._moves: Moves = ()
         self._folder = tempfile.mkdtemp(prefix="dreamserve-")
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -53,13 +50,9 @@ class SecondRank:
         """Waits until it has loaded."""
         return self._receive()
 
-    def move(self, moves: Moves) -> None:
-        """They are sent with the next step, which follows at once."""
-        self._moves = moves
-
-    def step(self, arrays: Arrays, request: Request, blocks: Sequence[int], filled: bool, scratch: int | None) -> None:
-        moves, self._moves = self._moves, ()
-        self._pipe.send((moves, arrays, request, blocks, filled, scratch))
+    def send(self, *command: Any) -> None:
+        """Either the pool's moves, or a step: the journal's arrays, the request, and what `KVCache.lease` takes."""
+        self._pipe.send(command)
 
     def problem(self) -> str | None:
         """Safe to ask while the runner's thread is stuck in a collective."""
@@ -67,18 +60,20 @@ class SecondRank:
         return None if code is None or self._stopped else f"the second device's process died with status {code}"
 
     def restarted_eagerly(self, plan: Plan) -> "SecondRank":
-        self.stop()
-        leave_group()
+        self.stop(leave_group=True)
         second_rank = SecondRank(self._config, self._commits)
         second_rank.load(replace(plan, placement=replace(plan.placement, compile=False)))
         second_rank.identities()
         return second_rank
 
-    def stop(self) -> None:
+    def stop(self, leave_group: bool = False) -> None:
+        """From any thread, but leave the group only from the runner's, once that is in no collective."""
         self._stopped = True
         self._process.kill()
         self._process.join(10)
         shutil.rmtree(self._folder, ignore_errors=True)
+        if leave_group and dist.is_initialized():
+            dist.destroy_process_group()
 
     def _receive(self) -> Any:
         try:
@@ -104,12 +99,6 @@ def _join_group(device: torch.device, folder: str, rank: int) -> None:
     flows[1, 0].item()
 
 
-def leave_group() -> None:
-    """From the runner's thread, once it is in no collective."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> None:
     # A signal to the whole group must leave the running step time to finish. This process goes with its parent.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -132,12 +121,12 @@ def _follow(config: Config, commits: Commits, folder: str, pipe: Connection) -> 
             return
         pipe.send(dict(model.identities))
         while True:
-            moves, arrays, request, blocks, filled, scratch = pipe.recv()
-            kv_cache.move(moves)
             try:
-                model.step(
-                    arrays, request, kv_cache.lease(blocks, filled, lambda _: nullcontext(), scratch_blocks=scratch)
-                )
+                match pipe.recv():
+                    case [moves]:
+                        kv_cache.move(moves)
+                    case [arrays, request, *lease]:
+                        model.step(arrays, request, kv_cache.lease(*lease))
             except CompileError:
                 time.sleep(120)  # the runner is likely to fail alike, and then replaces this process with an eager one
                 raise

@@ -18,6 +18,8 @@ from dreamserve.runner.warmup import warm_up
 
 log = logging.getLogger(__name__)
 
+Hook = Callable[[Runner], None] | None  # called in the thread that owns the device
+
 
 def check_fit(policy: Policy, config: Config) -> None:
     machine = inspect_machine(config.device, rank=0)
@@ -29,7 +31,7 @@ def check_fit(policy: Policy, config: Config) -> None:
         log.warning("this machine has no GPU, so %s will run on the CPU", config.model_name)
 
 
-def start_runner(model: OpenedModel, config: Config, on_loaded: Callable[[Runner], None] | None = None) -> Runner:
+def start_runner(model: OpenedModel, config: Config, on_loaded: Hook = None, on_warm: Hook = None) -> Runner:
     model.downloads.fetch()
     start = time.perf_counter()
     runner = load_runner(model, config)
@@ -38,6 +40,8 @@ def start_runner(model: OpenedModel, config: Config, on_loaded: Callable[[Runner
         on_loaded(runner)
     timings = warm_up(runner, durable=config.state_dir != "none")
     runner.timings = replace(timings, load_seconds=loaded - start, warm_up_seconds=time.perf_counter() - loaded)
+    if on_warm:
+        on_warm(runner)
     return runner
 
 

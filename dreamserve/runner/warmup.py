@@ -1,20 +1,53 @@
 """Warm-up: compiles what will run, and is the self-test on the user's own hardware."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dreamserve.errors import CompileError, StartupError, StepError, format_bytes
 from dreamserve.planning.plan import Plan
-from dreamserve.policy import Adapter, Arrays
+from dreamserve.policy import Adapter, Arrays, BlockNeed, Policy, Request
 from dreamserve.protocol.step import Chunk, Journal, storable
+from dreamserve.recipe import defaults
+from dreamserve.robot import sample_observation
+from dreamserve.runner.blocks import block_need
 from dreamserve.runner.runner import Runner, WarmupTimings
-from dreamserve.runner.sample_episode import SampleStep, walk_window
 
 log = logging.getLogger(__name__)
+
+
+class SampleStep(NamedTuple):
+    journal: Arrays
+    request: Request
+    need: BlockNeed
+
+
+def walk_window(
+    policy: Policy, adapter: Adapter, ranks: int, run: Callable[[SampleStep], Arrays], quick: bool = False
+) -> list[SampleStep]:
+    """Run steps until the window ends, or, if it slides, until it holds nothing of the steps that filled it.
+
+    A long window goes only two steps past filling. With `quick`, all its steps but the last use `quick_sampling`.
+    """
+    journal: Arrays = {}
+    steps, filled_after, most_blocks = list[SampleStep](), 0, 0
+    while not steps or (
+        steps[-1].need.kept and len(steps) <= filled_after + (1 if policy.long_window else filled_after)
+    ):
+        inputs = policy.prepare(sample_observation(policy.robots[adapter], len(steps)), adapter)
+        request = Request(inputs, defaults(policy.recipe), adapter)
+        need = block_need(policy, journal, request, ranks)
+        if need.total > most_blocks:
+            filled_after, most_blocks = len(steps) + 1, need.total
+        if quick and policy.long_window and len(steps) <= filled_after:
+            request = replace(request, sampling={**request.sampling, **policy.quick_sampling})
+        steps.append(SampleStep(journal, request, need))
+        journal = run(steps[-1])
+    return steps
 
 
 def warm_up(runner: Runner, durable: bool = False) -> WarmupTimings:
@@ -58,11 +91,9 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
             raise StepError("a step with contiguous blocks must hold more than it reuses")
         if not filled:
             runner.kv_cache.fill(blocks, float("nan"))  # so that a rebuild which reads what it has not written fails
-        request = replace(step.request, **changes)
-        scratch = None if filled else 0  # so the two that are compared also differ in whether they have scratch blocks
-        return runner.execute(
-            Journal("", step.journal), request, blocks[: step.need.total], filled, scratch_blocks=scratch
-        )
+        # The two that are compared also differ in whether they have scratch blocks.
+        lease = runner.kv_cache.lease(blocks[: step.need.total], filled, None if filled else 0)
+        return runner.execute(Journal("", step.journal), replace(step.request, **changes), lease)
 
     def advance(step: SampleStep) -> Arrays:
         if runner.plan.footprint.contiguous and step.need.reused and runner.pool.total > window:

@@ -68,9 +68,8 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 
     @app.get("/v1/sessions")
     async def list_sessions() -> Response:
-        return JSONResponse(
-            {"sessions": [session.describe() for session in reversed(sessions.table.in_memory.values())]}
-        )
+        newest_first = reversed(sessions.table.in_memory.values())
+        return JSONResponse({"sessions": [session.describe() for session in newest_first]})
 
     @app.delete("/v1/sessions")
     async def end_idle_sessions(idle_seconds: Annotated[float, Query(ge=0, allow_inf_nan=False)]) -> Response:
@@ -82,7 +81,6 @@ def create_app(service: Service, token: str | None) -> FastAPI:
             raise HTTPException(404, "there is no session with that id")
         return JSONResponse({"ended": [session_id]})
 
-    app.include_router(
-        live_routes(engine, service.timeline, service.predictions, service.status, lock_of(engine.config, token))
-    )
+    lock = lock_of(engine.config, token)
+    app.include_router(live_routes(engine, service.timeline, service.predictions, service.status, lock))
     return app

@@ -13,7 +13,7 @@ from dreamserve.errors import Dropped, Refusal, StepError, one_line
 from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import ADAPTERS, problem_with, read_request, read_reset
-from dreamserve.protocol.effort import Effort
+from dreamserve.protocol.frames import Reading
 from dreamserve.protocol.message import Defaults, ReplyForm, read_ids, read_map, unknown_adapter
 from dreamserve.protocol.step import PRIORITIES, Reset, Step, StepName
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
@@ -35,10 +35,8 @@ async def serve_robot(socket: WebSocket, service: Service, adapter: Adapter, pre
     options = {name: socket.query_params[name] for name in _URL_OPTIONS if name in socket.query_params}
     config = service.engine.config
     history = options["history"] == "on" if "history" in options else config.history
-    priority, reply = options.get("priority", "normal"), options.get("reply")
-    defaults = Defaults(
-        adapter, history, config.state_check, priority, reply, prefers_array, options.get("record") != "off"
-    )
+    priority, reply, record = options.get("priority", "normal"), options.get("reply"), options.get("record") != "off"
+    defaults = Defaults(adapter, history, config.state_check, priority, reply, prefers_array, record)
     address = socket.client.host if socket.client else None
 
     async def deny(status: int, reason: str) -> None:
@@ -87,11 +85,8 @@ class Connection:
                 self._disconnect()
                 peer.stop_reading()
                 self._to_record = b""
-                if (
-                    (closing := peer.conn.close_sent)
-                    and closing.code in (_TOO_LARGE, _NO_ROOM)
-                    and not peer.conn.close_rcvd
-                ):
+                closing = None if peer.conn.close_rcvd else peer.conn.close_sent
+                if closing and closing.code in (_TOO_LARGE, _NO_ROOM):
                     self._report("refused", closing.reason)
             if reason:
                 await self._socket.send_text(reason)
@@ -163,10 +158,10 @@ class Connection:
         if reset := self._read_reset(message, FREE_MESSAGE_BYTES):
             return await self._reset(*reset)
 
-        def read(effort: Effort) -> tuple[Step | Reset, ReplyForm]:
+        def read(reading: Reading) -> tuple[Step | Reset, ReplyForm]:
             data = message.data or b""
             try:
-                return read_request(data, self._engine.policy, replace(self._defaults, record=recorded), effort)
+                return read_request(data, self._engine.policy, replace(self._defaults, record=recorded), reading)
             except (Refusal, StepError):
                 self._session_id = self._named_session(data)
                 raise

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from dreamserve.errors import Refusal
-from dreamserve.protocol.effort import Effort, OverAllowance
+from dreamserve.protocol.frames import OverAllowance, Reading
 from dreamserve.sessions.owner import SessionOwner
 
 T = TypeVar("T")
@@ -37,19 +37,19 @@ class Decoder:
 
     @asynccontextmanager
     async def decoded(
-        self, owner: SessionOwner, size: int, urgent: bool, read: Callable[[Effort], T]
+        self, owner: SessionOwner, size: int, urgent: bool, read: Callable[[Reading], T]
     ) -> AsyncIterator[T]:
         """Holds a place until the request has been answered. Raises Dropped, and stops, if the owner closes."""
         for lane in self._lanes:
             if size <= lane.allowance:
                 async with lane.places[urgent]:
-                    effort = Effort(lane.allowance - size, lambda: owner.open)
+                    reading = Reading(lane.allowance - size, lambda: owner.open)
                     try:
-                        result = await owner.wait_for(lane.threads.submit(_timed, read, effort))
+                        result = await owner.wait_for(lane.threads.submit(_timed, read, reading))
                     except OverAllowance:
                         continue
                     except Refusal:  # a step waits for the device, but a refused client could send again at once
-                        await asyncio.sleep(_REST_AFTER_REFUSAL * effort.cpu_seconds)
+                        await asyncio.sleep(_REST_AFTER_REFUSAL * reading.cpu_seconds)
                         raise
                     yield result
                     return
@@ -59,12 +59,12 @@ class Decoder:
             lane.threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _timed(read: Callable[[Effort], T], effort: Effort) -> T:
+def _timed(read: Callable[[Reading], T], reading: Reading) -> T:
     start = time.thread_time()
     try:
-        return read(effort)
+        return read(reading)
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # or the message would stay until a garbage collection
         raise
     finally:
-        effort.cpu_seconds = time.thread_time() - start
+        reading.cpu_seconds = time.thread_time() - start

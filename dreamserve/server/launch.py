@@ -1,6 +1,7 @@
 """Builds the engine that a config asks for. It fails here if it can, before any weights are downloaded."""
 
 from functools import partial
+from typing import Any
 
 from dreamserve.config import Config
 from dreamserve.engine.engine import Engine
@@ -13,8 +14,8 @@ from dreamserve.protocol.message import Defaults
 from dreamserve.runner.start import check_fit, start_runner
 
 
-def make_engine(config: Config, model: OpenedModel | None = None, port: int | None = None) -> Engine:
-    """Not yet started. `port` is that of its server, whose sessions are durable by default."""
+def make_engine(config: Config, model: OpenedModel | None = None, port: int | None = None, **hooks: Any) -> Engine:
+    """Not yet started. `port` is that of its server, whose sessions are durable by default; see `start_runner`."""
     model = model or open_model(config)
     settings = Defaults(history=config.history, state_check=config.state_check, reply=config.reply)
     if problem := problem_with(model.policy, settings):
@@ -22,5 +23,5 @@ def make_engine(config: Config, model: OpenedModel | None = None, port: int | No
     if config.replicas:
         return Engine(config, model, start_fleet(config, model, config.replicas), port)
     check_fit(model.policy, config)
-    worker = Worker(model.policy, len(config.device), partial(start_runner, model, config), config.step_timeout)
-    return Engine(config, model, worker, port)
+    start = partial(start_runner, model, config, **hooks)
+    return Engine(config, model, Worker(model.policy, len(config.device), start, config.step_timeout), port)

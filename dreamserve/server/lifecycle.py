@@ -90,7 +90,7 @@ class Server(uvicorn.Server):
         self.service.events.tick()
         if not self._announced and backend.problem() is None:
             self._announced = True
-            log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.stats().runtime or {}).items()))
+            log.info("running with %s", ", ".join(f"{k}: {v}" for k, v in (backend.runtime() or {}).items()))
             log.info("ready: robots connect to %s, and people to %s", self.url, self._page)
         if backend.failed.done():
             self._failed_at = self._failed_at or time.monotonic()
@@ -103,7 +103,7 @@ class Server(uvicorn.Server):
         self._accepting.cancel()
         with suppress(asyncio.CancelledError):
             await self._accepting
-        self.engine.drain()
+        self.engine.backend.drain()
         while self.service.answering and not self.force_exit and not self.engine.backend.failed.done():
             await asyncio.sleep(_POLL_SECONDS)
             self._watch_the_disk()

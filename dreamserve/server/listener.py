@@ -8,15 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from dreamserve.config import Config
-from dreamserve.errors import StartupError, one_line
+from dreamserve.errors import StartupError, needing_to, one_line
 
 
-def reserve_port(config: Config) -> socket.socket:
-    """For a model's server."""
-    return open_port(config, loopback_only=config.model is None)
-
-
-def open_port(config: Config, loopback_only: bool = False) -> socket.socket:
+def reserve_port(config: Config, loopback_only: bool = False) -> socket.socket:
     """A socket that is bound and refuses connections, which clients retry. Accepted early, they would time out."""
     if config.tls_cert:
         try:
@@ -77,10 +72,8 @@ def address_of(listener: socket.socket) -> str:
 
 def start_listening(listener: socket.socket) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # its connections must not block the next server
-    try:
+    with needing_to(f"listen on port {listener.getsockname()[1]}"):
         listener.listen(2048)
-    except OSError as error:
-        raise StartupError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from error
 
 
 def uvicorn_settings(config: Config) -> dict[str, Any]:

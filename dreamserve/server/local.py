@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from dreamserve.config import Config
 from dreamserve.errors import StepError
-from dreamserve.protocol.codec import pack_python
+from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import read_request
 from dreamserve.protocol.message import Defaults
 from dreamserve.protocol.step import Reset
@@ -33,7 +33,7 @@ class LocalPolicy:
         self._thread.start()
         try:
             self._engine.start()
-            self._engine.wait_until_ready()
+            self._engine.backend.wait_until_ready()
         except BaseException:
             self.close()
             raise
@@ -46,7 +46,7 @@ class LocalPolicy:
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The socket's request and reply. After Refusal, StepError or Ctrl-C, the session is as it was before."""
         self._check_open()
-        asked, form = read_request(pack_python(request), self._engine.policy, self._defaults)
+        asked, form = read_request(pack(request), self._engine.policy, self._defaults)
         if isinstance(asked, Reset):
             self._call(self._engine.sessions.reset(self._owner, asked))
             return form.as_map(None)

@@ -50,9 +50,7 @@ class Metrics:
         yield _labelled(gauge, "pool_blocks", "Blocks of the KV pool", "state", blocks)
         yield _labelled(gauge, "queue", "Steps waiting and running", "state", status["queue"])
         yield _labelled(gauge, "waiting", "Steps waiting, by priority", "priority", status["waiting_by_priority"])
-        yield counter(
-            "dreamserve_interruptions", "Steps that gave way to one of high priority", status["interruptions"]
-        )
+        yield counter("dreamserve_interruptions", "Steps that gave way to high priority", status["interruptions"])
         yield _labelled(counter, "steps", "Steps, by what became of their history", "outcome", status["steps"])
         yield _labelled(counter, "evictions", "Evictions of blocks and of sessions", "cause", evictions)
         yield _labelled(counter, "refusals", "Requests refused", "cause", status["refusals"])
@@ -71,13 +69,7 @@ class Metrics:
             yield _labelled(counter, "replica_restarts", "Times that the replica died or hung", "replica", restarts)
 
 
-def _labelled(
-    kind: type[GaugeMetricFamily | CounterMetricFamily],
-    name: str,
-    meaning: str,
-    label: str,
-    values: Mapping[Any, float],
-) -> Metric:
+def _labelled(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
     family = kind(f"dreamserve_{name}", meaning, labels=[label])
     for label_value, value in values.items():
         family.add_metric([str(label_value)], value)

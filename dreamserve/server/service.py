@@ -6,8 +6,7 @@ from typing import Any
 
 from dreamserve.engine.engine import Engine
 from dreamserve.errors import Dropped
-from dreamserve.page.predictions import Predictions
-from dreamserve.page.timeline import Timeline
+from dreamserve.page.timeline import Predictions, Timeline
 from dreamserve.protocol.step import Chunk, Step
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder

@@ -15,7 +15,7 @@ from dreamserve.page.recorded import RecordedSource
 from dreamserve.page.routes import page_routes
 from dreamserve.recording.library import Library
 from dreamserve.server.access import Access, lock_of, make_token, page_link
-from dreamserve.server.listener import address_of, open_port, start_listening, uvicorn_settings
+from dreamserve.server.listener import address_of, reserve_port, start_listening, uvicorn_settings
 from dreamserve.sessions.events import Events
 
 log = logging.getLogger(__name__)
@@ -55,5 +55,5 @@ class Viewer(uvicorn.Server):
 
 @contextmanager
 def open_viewer(recordings: Path, config: Config) -> Iterator[Viewer]:
-    with closing(Library(recordings)) as library, open_port(config) as listener:
+    with closing(Library(recordings)) as library, reserve_port(config) as listener:
         yield Viewer(library, config, listener)

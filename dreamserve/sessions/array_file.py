@@ -41,8 +41,8 @@ class Stamp(NamedTuple):
     modified: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+    def of(cls, status: os.stat_result | None) -> "Stamp | None":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns) if status else None
 
 
 class _Stored(NamedTuple):
@@ -81,9 +81,8 @@ class Update:
         }
         self.layout = trusted
         if not (trusted.entries and len(kept) == len(arrays) == len(trusted.arrays)):
-            self._holes, self._end = _free_space(
-                [] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")]
-            )
+            taken = [] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")]
+            self._holes, self._end = _free_space(taken)
             self.layout = self._changed(arrays, kept, trusted)
         self.size = _free_space(self.layout.extents())[1] + _END_BYTES
 
@@ -133,13 +132,13 @@ class Update:
 
 def read(file: IO[bytes], last_entry: Extent, step: int) -> tuple[Arrays, Layout]:
     """Raises Damaged for wrong bytes, and KeyError, TypeError or ValueError for right ones that make no sense."""
-    stamp = Stamp.of(os.fstat(file.fileno()))
-    file.seek(max(stamp.size - _END_BYTES, 0))
+    status = os.fstat(file.fileno())
+    file.seek(max(status.st_size - _END_BYTES, 0))
     if file.read(len(_END)) == _END and (newest := int.from_bytes(file.read(), "little")) > step:
         raise Damaged(f"it is of step {step}, and its arrays are of step {newest}")
 
     def content_of(extent: Extent) -> bytes:
-        if 0 <= extent.offset <= extent.offset + extent.size <= stamp.size:
+        if 0 <= extent.offset <= extent.offset + extent.size <= status.st_size:
             file.seek(extent.offset)
             if hashlib.sha256(content := file.read(extent.size)).hexdigest() == extent.digest:
                 return content
@@ -158,7 +157,7 @@ def read(file: IO[bytes], last_entry: Extent, step: int) -> tuple[Arrays, Layout
     for name, (place, dtype, shape) in listed.items():
         array = arrays[name] = np.frombuffer(content_of(Extent(*place)), dtype).reshape(shape).copy()
         stored[name] = _Stored(Extent(*place), dtype, array.shape, weakref.ref(array))
-    return arrays, Layout(stored, tuple(reversed(extents)), stamp)
+    return arrays, Layout(stored, tuple(reversed(extents)), Stamp.of(status))
 
 
 def _free_space(taken: Iterable[Extent]) -> tuple[list[tuple[int, int]], int]:

@@ -46,7 +46,7 @@ class Folder:
         self._handle = handle
         self.sizes: OrderedDict[str, int] = OrderedDict()  # oldest first
         self.used = 0
-        for status, name in sorted(found, key=_age):
+        for status, name in sorted(found, key=lambda file: (file[0].st_mtime_ns, file[1])):
             name = name.removesuffix(self._companion)
             self.wrote(name, self.sizes.get(name, 0) + status.st_size)
         for name in self.sizes.keys() - {name for _, name in found}:  # a crash has left only the companion
@@ -112,12 +112,10 @@ class Folder:
         while excess > 0 and (name := next(names, None)):
             victims.append(name)
             excess -= self.sizes[name]
-        deleted = []
         for name in victims:
             with suppress(OSError):
                 self.delete(name)
-                deleted.append(name)
-        return deleted
+        return [name for name in victims if name not in self.sizes]
 
     def sync(self) -> None:
         """Make renames and deletions durable."""
@@ -127,7 +125,3 @@ class Folder:
         if self._handle >= 0:
             os.close(self._handle)
             self._handle = -1
-
-
-def _age(file: tuple[os.stat_result, str]) -> tuple[int, str]:
-    return file[0].st_mtime_ns, file[1]

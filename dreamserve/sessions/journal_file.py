@@ -62,15 +62,8 @@ def seal(payload: bytes, version: int = FORMAT) -> bytes:
 def encode(chunk: Chunk, last_entry: Extent | None = None) -> bytes:
     """In format 2 if the journal's arrays are elsewhere, and else in format 1."""
     step, journal = chunk.step, chunk.journal
-    fields = {name: getattr(chunk, name) for name in _OF_THE_CHUNK} | {
-        name: getattr(step, name) for name in _OF_THE_STEP
-    }
-    fields |= {
-        "request_digest": step.digest,
-        "identity": journal.identity,
-        "episode": journal.episode,
-        "step": journal.step,
-    }
+    owners = ((chunk, _OF_THE_CHUNK), (step, _OF_THE_STEP), (journal, ("identity", "episode", "step")))
+    fields = {name: getattr(owner, name) for owner, names in owners for name in names} | {"request_digest": step.digest}
     if last_entry:
         fields["last_entry"] = last_entry
     arrays = {} if last_entry else {f"journal.{name}": array for name, array in storable(journal.arrays).items()}

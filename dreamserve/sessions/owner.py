@@ -14,13 +14,9 @@ T = TypeVar("T")
 _REMEMBERED_RESETS = 4096  # as many as one reset can name
 
 
-async def _always() -> bool:
-    return True
-
-
 @dataclass(eq=False)
 class SessionOwner:
-    is_alive: Callable[[], Awaitable[bool]] = _always  # asks it, and closes it if it is dead
+    is_alive: Callable[[], Awaitable[bool]] = lambda: asyncio.sleep(0, True)  # asks it, and closes it if dead
     address: str | None = None  # for people to read
     own_id: str = field(default_factory=lambda: f"unnamed-{uuid.uuid4().hex}")  # for requests without an id
     open: bool = True

@@ -19,7 +19,6 @@ from dreamserve.sessions.session import History, Session, Standing
 from dreamserve.sessions.table import STARTED_OVER, SessionTable
 
 RunStep = Callable[[Journal, Step], Awaitable[Chunk]]
-_BY_OPERATOR = "an operator ended it"
 
 
 class Sessions:
@@ -28,15 +27,14 @@ class Sessions:
         self.counts: Counter[str] = Counter()  # steps by their history, and "retried"
 
     async def step(self, owner: SessionOwner, step: Step, identity: str, run: RunStep) -> Chunk:
-        session_id = owner.session_id(step.session_id, step.env_id)
-        async with self._turn(key_of(session_id)) as session:
+        async with self._turn(key_of(owner.session_id(step.session_id, step.env_id))) as session:
             step, decision = await self._decide(session, owner, step, identity)
             journal = Journal(identity) if isinstance(decision, Restart) else decision.last.journal
             self._accept(session, owner, step, decision, journal)
             try:
                 if isinstance(decision, Repeat):
                     return replace(decision.last, ran=False)
-                return await self._advance(session, owner, step, journal, session_id, decision, run)
+                return await self._advance(session, owner, step, journal, decision, run)
             finally:
                 if not (owner.open and session.last and session.last.journal.episode == journal.episode):
                     self.table.release(journal.episode)
@@ -81,11 +79,8 @@ class Sessions:
 
     async def end_idle(self, seconds: float) -> list[str]:
         limit = time.monotonic() - seconds
-        idle = {
-            s.key: s.last.session_id
-            for s in self.table.in_memory.values()
-            if s.last and s.used_at < limit and not s.requests
-        }
+        quiet = (s for s in self.table.in_memory.values() if s.used_at < limit and not s.requests)
+        idle = {session.key: session.last.session_id for session in quiet if session.last}
         await self._end_by_operator(list(idle))
         return list(idle.values())
 
@@ -129,11 +124,7 @@ class Sessions:
     ) -> None:
         if session.owner and session.owner is not owner:
             other = session.owner.address or "another connection"
-            how = (
-                "starts over; give each robot its own id"
-                if isinstance(decision, Restart)
-                else "repeated its last request"
-            )
+            how = "repeats its last request" if isinstance(decision, Repeat) else "starts over; give each its own id"
             taken = f"a new connection has taken the id from {other}, whose socket is still open, and {how}"
             self.events.add("takeover", taken, step.session_id, owner.address, (journal.episode, journal.step or 1))
         session.take_turn(owner, continues=isinstance(decision, Run) and step.runs and journal.step > 0)
@@ -145,14 +136,7 @@ class Sessions:
             self.table.end(session, decision.loss or STARTED_OVER, lost=decision.loss is not None)
 
     async def _advance(
-        self,
-        session: Session,
-        owner: SessionOwner,
-        step: Step,
-        journal: Journal,
-        session_id: str,
-        decision: Run | Restart,
-        run: RunStep,
+        self, session: Session, owner: SessionOwner, step: Step, journal: Journal, decision: Run | Restart, run: RunStep
     ) -> Chunk:
         """The chunk is on the disk before it is the session's last. A reset wins over a step in flight."""
         endings, loss = session.endings, decision.loss if isinstance(decision, Restart) else None
@@ -163,6 +147,7 @@ class Sessions:
         else:
             no_rows = np.zeros((0, len(step.robot.action_columns)), np.float32)
             chunk = session.last or Chunk(journal, no_rows, 0, "new", 0.0)
+        session_id = owner.session_id(step.session_id, step.env_id)
         chunk = replace(chunk, step=step, session_id=session_id, loss=loss, shared=session.shared, ran=step.runs)
         if session.endings == endings:
             await self.table.save(session, chunk)
@@ -222,9 +207,8 @@ class Sessions:
         return deletions
 
     async def _end_by_operator(self, keys: list[str]) -> bool:
-        await self._wait_until_deleted(
-            keys, [self.table.end(self.table.get(key), _BY_OPERATOR, lost=True) for key in keys]
-        )
+        deletions = [self.table.end(self.table.get(key), "an operator ended it", lost=True) for key in keys]
+        await self._wait_until_deleted(keys, deletions)
         return bool(keys)
 
     async def _wait_until_deleted(self, keys: list[str], deletions: list[asyncio.Future[bool] | None]) -> bool:

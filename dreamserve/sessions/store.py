@@ -172,7 +172,7 @@ class SessionStore:
             if journal.nbytes > (WHOLE_GROWING_BYTES if chunk.step.robot.commits else WHOLE_BYTES):
                 if self._error and name not in self._layouts:
                     self._try_room(journal.nbytes)
-                update = Update(journal.arrays, self._layouts.get(name), self._stamp(name))
+                update = Update(journal.arrays, self._layouts.get(name), Stamp.of(folder.stat(name + _ARRAYS)))
             content = journal_file.encode(chunk, update.layout.entries[-1] if update else None)
             size = len(content) + (update.size if update else 0)
             growth = size - folder.sizes.get(name, 0)
@@ -206,9 +206,10 @@ class SessionStore:
         """Finished episodes, and then those whose robots are away, each from the oldest. Never a connected robot's."""
         written = (name for name, checksum in self._checksums.items() if checksum and name in self._folder.sizes)
         for wanted, names in ((Standing.FINISHED, written), (Standing.AWAY, self._folder.sizes)):
-            yield from (
-                name for name in names if standing(name.removesuffix(_SUFFIX)) is wanted and self._is_ours(name)
-            )
+            for name in names:
+                with suppress(OSError):  # nor one from a newer release, or that cannot be read to tell
+                    if standing(name.removesuffix(_SUFFIX)) is wanted and not self._is_newer(name):
+                        yield name
 
     def _withdraw(self, name: str, cause: OSError) -> None:
         """After a restart, the step before must not pass for the session's last."""
@@ -249,10 +250,6 @@ class SessionStore:
                 self._layouts.pop(name, None)
                 folder.delete_companion(name)
 
-    def _stamp(self, name: str) -> Stamp | None:
-        status = self._folder.stat(name + _ARRAYS)
-        return Stamp.of(status) if status else None
-
     def _delete(self, name: str) -> bool:
         with suppress(OSError):
             if self._folder.size_on_disk(name) is None:
@@ -285,13 +282,6 @@ class SessionStore:
     def _discard_stale(self) -> None:
         for name in list(self._stale):
             self._discard(name)
-
-    def _is_ours(self, name: str) -> bool:
-        """Whether the budget may delete it: not if it is from a newer release, or cannot be read to tell."""
-        try:
-            return not self._is_newer(name)
-        except OSError:
-            return False
 
     def _is_newer(self, name: str) -> bool:
         with suppress(FileNotFoundError), self._folder.open(name, "rb") as file:

@@ -34,9 +34,7 @@ class SessionTable:
         """Made if need be."""
         session = self.known[key] = self.known.pop(key) if key in self.known else Session(key)
         if len(self.known) > REMEMBERED_IDS + len(self.in_memory):
-            oldest = next(
-                other for other in self.known.values() if other is session or not (other.last or other.requests)
-            )
+            oldest = next(s for s in self.known.values() if s is session or not (s.last or s.requests))
             if oldest is not session and (owner := self.known.pop(oldest.key).owner):
                 owner.stepped.discard(oldest.key)
         return session
@@ -140,11 +138,8 @@ class SessionTable:
         for session in sorted(movable, key=running.__contains__):
             if session.last and (len(self.in_memory) > self.capacity or held > self.budget):
                 held -= session.last.journal.nbytes
-                self._evict(
-                    session,
-                    session.last,
-                    "--max-sessions" if len(self.in_memory) > self.capacity else "--journal-budget",
-                )
+                bound = "--max-sessions" if len(self.in_memory) > self.capacity else "--journal-budget"
+                self._evict(session, session.last, bound)
 
     def _evict(self, session: Session, last: Chunk, bound: str) -> None:
         on_disk = self._is_saved(session)

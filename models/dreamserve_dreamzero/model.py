@@ -1,88 +1,64 @@
 """DreamZero on a device: one step, from a journal and a request to actions and the next journal."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamserve.policy import Adapter, Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
-from dreamserve_dreamzero.checkpoint.lora import LoraLinear, merge
+from dreamserve.policy import Adapter, Arrays, Lease, ModelOptions, Outcome, Placement, Request
+from dreamserve_dreamzero.checkpoint.lora import merging
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters
 from dreamserve_dreamzero.nn.network import Network
-from dreamserve_dreamzero.nn.passes import Passes
-from dreamserve_dreamzero.nn.positions import Positions
+from dreamserve_dreamzero.nn.passes import Passes, Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
-from dreamserve_dreamzero.sampling.guidance import Guidance, SequentialGuidance, SplitGuidance
+from dreamserve_dreamzero.sampling.guidance import Guidance, SplitGuidance
 from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.shapes import attention_shapes, product_rows
 from dreamserve_dreamzero.window import Window
-from dreamserve_wan.attention import preferring
 from dreamserve_wan.attention_tuning import choose_kernel
-from dreamserve_wan.compilation import Compiler
-from dreamserve_wan.layers import wants_pairs_apart
-from dreamserve_wan.loader import Reader, digest, fill
-from dreamserve_wan.noise import seeded_noise
+from dreamserve_wan.loader import Reader, digest
+from dreamserve_wan.model import WanModel
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.quantization.linears import QUANTIZED
-from dreamserve_wan.quantization.tuning import tune_linears
 
 _WINDOW_ARRAYS = ("image", "condition", "latents")
 
 
-class DreamZero(Model):
+class DreamZero(WanModel):
     def __init__(self, spec: ModelSpec, placement: Placement, options: ModelOptions) -> None:
-        self._variants, self._sizes = spec.variants, spec.sizes
-        self._device, self._dtype = device, dtype = placement.device, placement.dtype
-        self._seeded_noise, dry = partial(seeded_noise, placement, options), options.dry
+        self._spec, self._variants, self._sizes = spec, spec.variants, spec.sizes
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
-        sizes, held = self._sizes.transformer, len(self._guidance.held)
-        self._attention = choose_kernel(options.attention, attention_shapes(spec, held), placement)
+        held, device, dtype = len(self._guidance.held), placement.device, placement.dtype
+        self.kernel_choices = {"attention": choose_kernel(options.attention, attention_shapes(spec, held), placement)}
         self.network = Network(spec.sizes, dtype, placement.precision)
-        linears = tune_linears(self.network.transformer.blocks, product_rows(spec, held), placement)
-        self.kernel_choices = {"attention": self._attention, **linears}
-
-        self.network.allocate(device, torch.device("cpu") if placement.offload and not dry else device)
-        self._load(spec, placement, dry)
-        if wants_pairs_apart(device):
-            for layer in self.network.transformer.layers:
-                qkv = layer.self_attn.qkv
-                layer.self_attn.separate_pairs(sizes.dim // sizes.heads, qkv.ups if isinstance(qkv, LoraLinear) else ())
+        super().__init__(self.network, product_rows(spec, held), placement, options)
         self._negative = self.network.text(token_ids(NEGATIVE_PROMPT, spec.tokenize)).to(device)
         self._positions = {
             name: Positions(self._sizes.transformer, variant.window, variant.embodiment.robot.horizon, device, dtype)
             for name, variant in self._variants.items()
         }
-        modules = [*self.network.transformer.layers, self.network.vae]
-        self.compiler = Compiler(modules, attention=self._attention) if placement.compile else None
 
-    def _load(self, spec: ModelSpec, placement: Placement, dry: bool) -> None:
-        with ThreadPoolExecutor(8, "digest") as hashers:
-            reader = Reader(hashers, placement.shared_memory)
-            if not dry:
-                fill(self.network.slots(), spec.tensors, reader, partial(merge, spec.merged, reader, self._device))
+    def _load(self, placement: Placement, dry: bool) -> None:
+        spec, identities = self._spec, {}
+        with Reader(placement.shared_memory) as reader:
+            slots = {n: merging(spec.merged, reader, self._device, n, slot) for n, slot in self.network.slots().items()}
+            reader.fill(slots, {} if dry else spec.tensors)
             weights = reader.digests()
-            self._adapters = Adapters(self.network.transformer, self._variants)
-            identities: dict[Adapter, str] = {}
-            for name in self._variants:
-                reader = Reader(hashers, placement.shared_memory)
+        self._adapters = Adapters(self.network.transformer, self._variants)
+        for name in self._variants:
+            with Reader(placement.shared_memory) as reader:
                 if name and not dry:
                     self._adapters.load(name, reader, weights, self._device)
                 identities[name] = _identity(spec, name, placement, weights, reader.digests())
         self.identities = identities
 
-    def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
-        with preferring(self._attention), self.compiler.guarded() if self.compiler else nullcontext():
-            self._adapters.select(request.adapter)
-            return self._step(journal, request, lease)
-
     def _step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
+        self._adapters.select(request.adapter)
         network, inputs, sampling = self.network, request.inputs, request.sampling
         embodiment, window = self._variants[request.adapter].embodiment, self._variants[request.adapter].window
         past = window.past_frames(journal, inputs["tokens"])
@@ -95,7 +71,7 @@ class DreamZero(Model):
             noise = self._noise(window, embodiment.robot.horizon, sampling["seed"])
             kept = {name: self._upload(journal[name]) for name in _WINDOW_ARRAYS if past and name in journal}
         with lease.stage("text"):
-            prompts = (network.text.cached(inputs["tokens"]).to(self._device), self._negative)
+            prompts = (network.text.cached(*inputs["tokens"].tolist()).to(self._device), self._negative)
             text = torch.stack([prompts[branch] for branch in self._guidance.held])
         if not past:
             with lease.stage("image"):
@@ -105,7 +81,7 @@ class DreamZero(Model):
             if past:
                 clip = _stretch(pixels, window.chunk_frames)
                 encoded = network.vae.encode(clip, clip.shape[1])
-            elif self._sizes.conditioned:
+            elif self._sizes.transformer.conditioned:
                 grey = torch.zeros_like(pixels)
                 kept["condition"] = network.vae.encode(torch.cat([pixels, grey], 1), window.clip_frames)
                 encoded = kept["condition"][:, :1]
@@ -114,9 +90,7 @@ class DreamZero(Model):
             observed = encoded[:, 1:] if past else encoded
 
         with lease.stage("context"):
-            context = network.transformer.embed_context(text, kept["image"])
-            positions = self._positions[request.adapter]
-            passes = Passes(network.transformer, positions, self._guidance, lease, context, kept.get("condition"))
+            passes = Passes(network.transformer, self._positions[request.adapter], self._guidance, lease, text, kept)
         if past and not lease.filled:
             with lease.stage("rebuild"):  # the original commits in their original shapes, so the bits are the same
                 passes.commit(kept["latents"][:, :1], 0)
@@ -125,15 +99,8 @@ class DreamZero(Model):
         with lease.stage("commit"):
             passes.commit(observed, past)
         with lease.stage("denoise"):
-            predicted, normalized = denoise(
-                passes.predictor(context_frames, state),
-                self._guidance,
-                noise,
-                sampling["steps"],
-                sampling["guidance_scale"],
-                request.return_video,
-            )
-        del passes, context  # the decoder needs their memory
+            predicted, normalized = denoise(passes.predictor(context_frames, state), self._guidance, noise, request)
+        del passes  # the decoder needs the memory of its context
 
         video = None
         if request.return_video and 0 in self._guidance.held:
@@ -153,9 +120,9 @@ class DreamZero(Model):
     def baseline(self) -> Iterator[None]:
         """Eager, and one guidance branch after the other."""
         guidance = self._guidance
-        self._guidance = guidance if isinstance(guidance, SplitGuidance) else SequentialGuidance()
+        self._guidance = guidance if isinstance(guidance, SplitGuidance) else Guidance(together=False)
         try:
-            with self.compiler.paused() if self.compiler else nullcontext():
+            with super().baseline():
                 yield
         finally:
             self._guidance = guidance

@@ -5,30 +5,16 @@ import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.policy import (
-    Adapter,
-    Arrays,
-    BlockNeed,
-    Footprint,
-    ModelOptions,
-    Picture,
-    Placement,
-    Policy,
-    Request,
-    View,
-)
+from dreamserve.policy import Adapter, Arrays, BlockNeed, Footprint, ModelOptions, Picture, Placement, Policy, Request
 from dreamserve.robot import Observation
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec, read_spec
-from dreamserve_dreamzero.memory import working_bytes
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.adapters import Adapters
-from dreamserve_dreamzero.nn.network import outline
+from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.sampling.schedule import make_recipe
-from dreamserve_wan.loader import parameter_bytes
+from dreamserve_dreamzero.shapes import working_bytes
 from dreamserve_wan.prompts import token_ids
 
 log = logging.getLogger(__name__)
@@ -58,21 +44,16 @@ class DreamZeroPolicy(Policy):
 
     def footprint(self, placement: Placement) -> Footprint:
         sizes, variants = self.spec.sizes, self.spec.variants
-        network = outline(sizes, placement.dtype, placement.precision)
+        network = Network.outline(sizes, placement.dtype, placement.precision)
         window, branches = variants[None].window, _BRANCHES // placement.ranks
         horizon = max(robot.horizon for robot in self.robots.values())
         adapter_bytes = Adapters(copy.deepcopy(network.transformer), variants).added_bytes if len(variants) > 1 else 0
-        return Footprint(
-            weight_bytes=parameter_bytes(network) + adapter_bytes,
+        return network.footprint(
+            adapter_bytes,
             working_bytes=working_bytes(sizes, window, horizon, placement.dtype.itemsize),
-            layers=sizes.transformer.layers,
             block_tokens=window.frame_tokens,
-            width=sizes.transformer.dim,
             window_blocks=branches * window.max_context,
             resting_blocks=branches * max(window.max_context - window.chunk_frames, 0),
-            offloadable="the text encoder",
-            offloadable_bytes=parameter_bytes(network.text),
-            contiguous=True,
             # For a denoising pass's own keys and values: a chunk of video, its actions and the state.
             scratch_blocks=branches * window.chunk_frames + math.ceil(branches * (horizon + 1) / window.frame_tokens),
         )
@@ -92,41 +73,15 @@ class DreamZeroPolicy(Policy):
 
     def load(self, placement: Placement) -> DreamZero:
         if not self._options.dry and placement.rank == 0:
-            self._log_canvases()
-            self._log_action_ranges()
+            for adapter, variant in self.spec.variants.items():
+                for line in variant.embodiment.describe((variant.window.height, variant.window.width)):
+                    log.info("%s: %s", adapter or variant.embodiment.robot.name, line)
         return DreamZero(self.spec, placement, self._options)
 
     def picture(self, request: Request) -> Picture:
         embodiment = self.spec.variants[request.adapter].embodiment
-        places = zip(embodiment.robot.cameras, embodiment.layout.boxes, strict=True)
         newest = request.inputs["canvases"][-1].copy()  # a view would keep the older ones alive
-        return Picture(newest.transpose(1, 2, 0), tuple(View(camera.key, *box) for camera, box in places))
+        return Picture(newest.transpose(1, 2, 0), embodiment.views)
 
     def close(self) -> None:
         self._painters.shutdown()
-
-    def _log_canvases(self) -> None:
-        for adapter, variant in self.spec.variants.items():
-            robot, layout, window = variant.embodiment.robot, variant.embodiment.layout, variant.window
-            size = "{}x{}".format(*layout.size)
-            if layout.size != (window.height, window.width):
-                size += f", resized to {window.height}x{window.width}"
-            views = layout.describe([camera.key for camera in robot.cameras])
-            log.info("%s: the canvas (%s) is %s", adapter or robot.name, size, views)
-
-    def _log_action_ranges(self) -> None:
-        for adapter, variant in self.spec.variants.items():
-            embodiment = variant.embodiment
-            for field, normalizer, relative in zip(
-                embodiment.robot.actions, embodiment.actions, embodiment.relative, strict=True
-            ):
-                low, high = (normalizer.inverse(np.full(field.width, end)).round(4).tolist() for end in (-1.0, 1.0))
-                kind = "added to the state" if relative else "absolute"
-                log.info(
-                    "%s: %s (%s) is scaled to %s .. %s, and not clipped",
-                    adapter or embodiment.robot.name,
-                    field.name,
-                    kind,
-                    low,
-                    high,
-                )

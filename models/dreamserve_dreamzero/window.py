@@ -87,20 +87,14 @@ def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Win
 def _check_size(window: Window, settings: Settings, views: int) -> None:
     head, patch = settings.head, 2 * window.stride
     size = f"{window.height}x{window.width}"
-    for side, pixels in (("height", window.height), ("width", window.width)):
-        if pixels % patch == 0:
-            continue
-        if not settings.target_size:
-            source = f"{settings.training.file}: VideoResize makes a canvas of {size}"
-        elif "target_video_height" in head and "target_video_width" in head:
-            source = f"{head.file}: target_video_height and target_video_width are {size}"
-        else:
-            source = f"{head.file}: without target_video_height and target_video_width, training resizes to {size}"
-        latents, rest = divmod(pixels, window.stride)
-        odd = f"an odd latent {side} of {latents}, on which NVIDIA's inference crashes too"
+    if window.height % patch or window.width % patch:
+        source = f"{settings.training.file}: VideoResize makes a canvas of"
+        if settings.target_size:
+            named = "with its" if "target_video_height" in head and "target_video_width" in head else "without"
+            source = f"{head.file}: {named} target_video_height and target_video_width, training resizes to"
         raise StartupError(
-            f"{source}, which gives {f'no whole latent {side}' if rest else odd}; train at a size whose sides are "
-            f"multiples of {patch}, such as 160x320"
+            f"{source} {size}, which gives no even latent size, so NVIDIA's inference crashes too; train at a size "
+            f"whose sides are multiples of {patch}, such as 160x320"
         )
     if window.frame_tokens != settings.frame_tokens:
         others = ", and no other layout fits" if views > 1 and not settings.target_size else ""

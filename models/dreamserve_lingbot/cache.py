@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from dreamserve.policy import BlockNeed, Lease
-from dreamserve_lingbot.nn.sizes import TransformerSizes
 from dreamserve_lingbot.robot.embodiment import Embodiment
+from dreamserve_wan.sizes import TransformerSizes
 
 BRANCHES = 2  # always, so that a session may turn guidance on
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import ModelOptions
-from dreamserve_lingbot.nn.network import outline
-from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
-from dreamserve_wan.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
-from dreamserve_wan.section import Section, as_section
-from dreamserve_wan.sizes import TextSizes, VaeSizes
+from dreamserve_lingbot.nn.network import Network
+from dreamserve_wan.prompts import Tokenize, choose_tokenizer
+from dreamserve_wan.section import Section
+from dreamserve_wan.sizes import Sizes, TextSizes, TransformerSizes, VaeSizes
 from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors, sharded_tensors
 
 # No file of a checkpoint names its robot, so the released ones are known by their titles.
@@ -32,7 +31,7 @@ class ModelSpec:
 
 
 def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
-    folder = "transformer/" if _has(checkpoint, "transformer/config.json") else ""  # or it is that folder itself
+    folder = "transformer/" if checkpoint.find("transformer/config.json") else ""  # or it is that folder itself
     assumptions: tuple[str, ...] = ()
     try:
         own = sharded_tensors(checkpoint, folder + _WEIGHTS)
@@ -44,31 +43,24 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
         raise StartupError(f"{checkpoint.name} has no action_embedder: it is a plain Wan, and not a LingBot-VA")
 
     base = _find_base(checkpoint, options.base)
-    sizes = _read_sizes(_config(checkpoint, folder), _config(base, "text_encoder/"), _config(base, "vae/"))
+    parts = ((checkpoint, folder), (base, "text_encoder/"), (base, "vae/"))
+    sizes = _read_sizes(*(Section.read(source, f"{part}config.json") for source, part in parts))
     tensors: Tensors = {}
     if own:
         text, vae = sharded_tensors(base, "text_encoder/model"), sharded_tensors(base, f"vae/{_WEIGHTS}")
         for part, found in (("transformer", own), ("text_encoder", text), ("vae", vae)):
             tensors |= {f"{part}/{name}": stored for name, stored in found.items()}
         source = checkpoint.name if base is checkpoint else f"{checkpoint.name} on {base.name}"
-        check_tensors(source, tensors, outline(sizes).shapes, _UNUSED)
+        check_tensors(source, tensors, Network.outline(sizes).shapes, _UNUSED)
 
-    if options.dry:
-        tokenize = word_hasher(sizes.text.vocab)
-    else:
-        tokenize = load_tokenizer(find_tokenizer(options.tokenizer, [base]), sizes.text.vocab)
-    sizes = sizes.cut(options.layers) if options.layers else sizes
+    tokenize = choose_tokenizer(options, [base], sizes.text.vocab)
     released_for = next((robot for title, robot in _RELEASED.items() if title in checkpoint.titles), None)
-    return ModelSpec(sizes, tensors, tokenize, assumptions, released_for)
-
-
-def _has(checkpoint: Checkpoint, file: str) -> bool:
-    return checkpoint.find(file) is not None
+    return ModelSpec(sizes.cut(options.layers), tensors, tokenize, assumptions, released_for)
 
 
 def _find_base(checkpoint: Checkpoint, named: str | None) -> Checkpoint:
     """Where the text encoder, the VAE and the tokenizer are."""
-    whole = all(_has(checkpoint, f"{folder}/config.json") for folder in ("text_encoder", "vae"))
+    whole = all(checkpoint.find(f"{folder}/config.json") for folder in ("text_encoder", "vae"))
     if whole and named:
         raise StartupError(f"{checkpoint.name} holds all its weights, so --base would have no effect; leave it out")
     if not (whole or named):
@@ -77,10 +69,6 @@ def _find_base(checkpoint: Checkpoint, named: str | None) -> Checkpoint:
             "robbyant/lingbot-va-base"
         )
     return Checkpoint(named) if named else checkpoint
-
-
-def _config(checkpoint: Checkpoint, folder: str) -> Section:
-    return as_section(checkpoint, f"{folder}config.json", checkpoint.json(f"{folder}config.json"))
 
 
 def _read_sizes(config: Section, text: Section, vae: Section) -> Sizes:
@@ -118,8 +106,5 @@ def _read_sizes(config: Section, text: Section, vae: Section) -> Sizes:
             layers=text.count("num_layers"),
             buckets=text.count("relative_attention_num_buckets"),
         ),
-        VaeSizes(
-            wan22=True, dim=vae.count("base_dim"), decoder_dim=vae.count("decoder_base_dim", vae.count("base_dim"))
-        ),
-        *(vae.numbers(key, 48) for key in ("latents_mean", "latents_std")),
+        VaeSizes(vae.numbers("latents_mean", 48), vae.numbers("latents_std", 48), vae.count("base_dim")),
     )

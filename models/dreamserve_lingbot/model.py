@@ -1,16 +1,13 @@
 """LingBot-VA on a device. A step commits the chunk that the robot has run, and then predicts the next."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dreamserve.policy import Arrays, Lease, Model, ModelOptions, Outcome, Placement, Request
+from dreamserve.policy import Arrays, Lease, ModelOptions, Outcome, Placement, Request
 from dreamserve_lingbot import journal as journals
 from dreamserve_lingbot.cache import Cache, CacheLayout
 from dreamserve_lingbot.checkpoint import ModelSpec
@@ -19,59 +16,38 @@ from dreamserve_lingbot.nn.network import Network
 from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_lingbot.nn.streams import Streams
 from dreamserve_lingbot.robot.embodiment import Embodiment
-from dreamserve_lingbot.sampling import Schedule, action_schedule, video_schedule
+from dreamserve_lingbot.sampling import Sampling, Schedule, action_schedule, video_schedule
 from dreamserve_lingbot.shapes import action_shapes, product_rows, video_shapes
-from dreamserve_wan.attention import preferring
 from dreamserve_wan.attention_tuning import choose_kernel
-from dreamserve_wan.compilation import Compiler
-from dreamserve_wan.layers import patches, wants_pairs_apart
-from dreamserve_wan.loader import Reader, digest, fill
-from dreamserve_wan.noise import seeded_noise
+from dreamserve_wan.layers import patches
+from dreamserve_wan.loader import Reader, digest
+from dreamserve_wan.model import WanModel
 from dreamserve_wan.prompts import token_ids
-from dreamserve_wan.quantization.tuning import tune_linears
 
 
-class LingBot(Model):
+class LingBot(WanModel):
     def __init__(
-        self,
-        spec: ModelSpec,
-        layout: CacheLayout,
-        defaults: Mapping[str, Any],
-        placement: Placement,
-        options: ModelOptions,
+        self, spec: ModelSpec, layout: CacheLayout, defaults: Sampling, placement: Placement, options: ModelOptions
     ) -> None:
-        self._layout, self._embodiment, self._defaults = layout, layout.embodiment, defaults
-        self._device, self._dtype = device, dtype = placement.device, placement.dtype
-        self._seeded_noise = partial(seeded_noise, placement, options)
-        sizes, embodiment = layout.sizes, layout.embodiment
+        self._spec, self._layout, self._embodiment, self._defaults = spec, layout, layout.embodiment, defaults
         video, actions = self._schedules(defaults)
         # Video has hundreds of queries and actions a few dozen, so different kernels may win them.
-        self._attention = {
+        kernels = {
             "video": choose_kernel(options.attention, video_shapes(spec.sizes, layout, video.branches), placement),
             "actions": choose_kernel(options.attention, action_shapes(layout, actions.branches), placement),
         }
-        self.network = network = Network(spec.sizes, dtype, placement.precision)
-        self.kernel_choices = {
-            "attention": self._attention["video"],
-            "action_attention": self._attention["actions"],
-            **tune_linears(network.transformer.blocks, product_rows(embodiment), placement),
-        }
+        self.kernel_choices = {"attention": kernels["video"], "action_attention": kernels["actions"]}
+        self.network = network = Network(spec.sizes, placement.dtype, placement.precision)
+        super().__init__(network, product_rows(self._embodiment), placement, options)
+        self._negative = network.text(token_ids("", spec.tokenize)).to(self._device)
+        used = [channel in self._embodiment.channels for channel in range(layout.sizes.action_dim)]
+        self._used = torch.tensor(used).to(self._device)
+        self.streams, self.passes = Streams(network.vae, self._embodiment), Passes(network.transformer, layout, kernels)
 
-        network.allocate(device, torch.device("cpu") if placement.offload and not options.dry else device)
-        with ThreadPoolExecutor(8, "digest") as hashers:
-            reader = Reader(hashers, placement.shared_memory)
-            if not options.dry:
-                fill(network.slots(), spec.tensors, reader)
-            self.identities = {None: _identity(spec, embodiment, placement, reader.digests())}
-        if wants_pairs_apart(device):
-            for layer in network.transformer.layers:
-                layer.attn1.separate_pairs(sizes.dim // sizes.heads)
-        self._negative = network.text(token_ids("", spec.tokenize)).to(device)
-        self._used = torch.tensor([channel in embodiment.channels for channel in range(sizes.action_dim)]).to(device)
-        self.streams = Streams(network.vae, embodiment)
-        self.passes = Passes(network.transformer, layout, self._attention)
-        modules, kernels = [*network.transformer.layers, network.vae], " and ".join(self._attention.values())
-        self.compiler = Compiler(modules, attention=kernels) if placement.compile else None
+    def _load(self, placement: Placement, dry: bool) -> None:
+        with Reader(placement.shared_memory) as reader:
+            reader.fill(self.network.slots(), {} if dry else self._spec.tensors)
+            self.identities = {None: _identity(self._spec, self._embodiment, placement, reader.digests())}
 
     def capture_graphs(self, lease: Lease) -> None:
         if self.compiler and graphs.can_capture(self._device):
@@ -79,10 +55,6 @@ class LingBot(Model):
                 video, actions = self._schedules(self._defaults)
                 self.passes.capture(Cache(self._layout, lease), video.branches, actions.branches)
             self.cuda_graphs = len(self.passes.graphs)
-
-    def step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
-        with self._running():
-            return self._step(journal, request, lease)
 
     def _step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
         chunk, cache, embodiment = journals.next_chunk(journal), Cache(self._layout, lease), self._embodiment
@@ -96,10 +68,11 @@ class LingBot(Model):
             action_times = transformer.actions.sinusoids(actions.timesteps).to(self._device)
         with lease.stage("text"):
             tokens = (journal if chunk else request.inputs)["tokens"]
-            text = torch.stack([self.network.text.cached(tokens).to(self._device), self._negative])
+            text = torch.stack([self.network.text.cached(*tokens.tolist()).to(self._device), self._negative])
         with lease.stage("context"):
             self.passes.set_text(text)
-            times = transformer.video.embed_times(video_times), transformer.actions.embed_times(action_times)
+            video = video._replace(timesteps=transformer.video.embed_times(video_times))
+            actions = actions._replace(timesteps=transformer.actions.embed_times(action_times))
 
         if chunk and not lease.filled:
             with lease.stage("rebuild"):
@@ -113,8 +86,7 @@ class LingBot(Model):
             with lease.stage("commit"):
                 self._commit(chunk - 1, cache, latents, executed)
         with cache.keeping(chunk - 1):
-            given = None if chunk else latents
-            normalized = self._predict(chunk, cache, lease, noise, (video, actions), times, given)
+            normalized = self._predict(chunk, cache, noise, video, actions, latents)
         with lease.stage("download"):
             cache.write_state(state)  # only now, since the step can no longer give way
             next_journal = journals.after_step(journal, request.inputs, latents.cpu().float().numpy())
@@ -140,22 +112,15 @@ class LingBot(Model):
         cache.write_state(state)
 
     def _predict(
-        self,
-        chunk: int,
-        cache: Cache,
-        lease: Lease,
-        noise: tuple[Tensor, Tensor],
-        schedules: tuple[Schedule, Schedule],
-        times: tuple[Tensor, Tensor],
-        first: Tensor | None,
+        self, chunk: int, cache: Cache, noise: tuple[Tensor, Tensor], video: Schedule, actions: Schedule, first: Tensor
     ) -> Tensor:
-        """Imagine the chunk's video, and denoise the actions that lead to it. `first` is chunk 0's given frame."""
-        (x, a), (video, actions), passes, given = noise, schedules, self.passes, first is not None
+        """Imagine the chunk's video, and denoise the actions that lead to it. Chunk 0 is given its `first` frame."""
+        (x, a), lease, passes, given = noise, cache.places, self.passes, chunk == 0
         denoise_video, imagine, denoise_actions = passes.of_prediction(chunk, video.branches, actions.branches)
         passes.set_chunk(chunk)
         with lease.stage("imagine"):
-            x, known = patches(x), x[:0] if first is None else patches(first)
-            for step, time in enumerate(times[0]):
+            x, known = patches(x), patches(first) if given else x[:0]
+            for step, time in enumerate(video.timesteps):
                 lease.yield_point()
                 if given:
                     x[: len(known)] = known
@@ -166,7 +131,7 @@ class LingBot(Model):
         with lease.stage("denoise"):
             free = self._used.repeat(len(a), 1)  # the rest stay 0
             free[: self._embodiment.actions_per_frame if given else 0].fill_(False)
-            for step, time in enumerate(times[1]):
+            for step, time in enumerate(actions.timesteps):
                 lease.yield_point()
                 a = a * free
                 a = actions.advance(step, a, passes.run(denoise_actions, cache, a, time, given))
@@ -175,15 +140,10 @@ class LingBot(Model):
     @contextmanager
     def baseline(self) -> Iterator[None]:
         """Eager, and without graphs."""
-        with self.passes.graphs.paused(), self.compiler.paused() if self.compiler else nullcontext():
+        with self.passes.graphs.paused(), super().baseline():
             yield
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with preferring(self._attention["video"]), self.compiler.guarded() if self.compiler else nullcontext():
-            yield
-
-    def _schedules(self, sampling: Mapping[str, Any]) -> tuple[Schedule, Schedule]:
+    def _schedules(self, sampling: Sampling) -> tuple[Schedule, Schedule]:
         embodiment = self._embodiment
         return video_schedule(sampling, embodiment.video_shift), action_schedule(sampling, embodiment.action_shift)
 
@@ -208,7 +168,7 @@ def _identity(spec: ModelSpec, embodiment: Embodiment, placement: Placement, wei
     return digest(
         weights,
         placement.precision,
-        (sizes.transformer.heads, sizes.transformer.eps, sizes.latent_mean, sizes.latent_std),
+        (sizes.transformer.heads, sizes.transformer.eps, sizes.vae.mean, sizes.vae.std),
         [(tile.camera, tile.left, tile.top, tile.width, tile.height) for tile in embodiment.tiles],
         (embodiment.frames, embodiment.actions_per_frame, embodiment.cached_chunks),
         (embodiment.channels, embodiment.low, embodiment.high, embodiment.video_shift, embodiment.action_shift),

@@ -10,34 +10,20 @@ from PIL import Image
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
-from dreamserve.policy import (
-    Adapter,
-    Arrays,
-    BlockNeed,
-    Footprint,
-    ModelOptions,
-    Picture,
-    Placement,
-    Policy,
-    Request,
-    View,
-)
+from dreamserve.policy import Adapter, Arrays, BlockNeed, Footprint, ModelOptions, Picture, Placement, Policy, Request
 from dreamserve.recipe import defaults
-from dreamserve.robot import Observation
+from dreamserve.robot import Camera, Observation
 from dreamserve_lingbot import journal as journals
 from dreamserve_lingbot.cache import CacheLayout
 from dreamserve_lingbot.checkpoint import ModelSpec, read_spec
-from dreamserve_lingbot.memory import working_bytes
 from dreamserve_lingbot.model import LingBot
-from dreamserve_lingbot.nn.network import outline
-from dreamserve_lingbot.nn.sizes import Sizes, TransformerSizes
+from dreamserve_lingbot.nn.network import Network
 from dreamserve_lingbot.nn.streams import Streams, stretch
-from dreamserve_lingbot.robot.embodiment import read_embodiment
-from dreamserve_lingbot.robot.settings import read_settings
+from dreamserve_lingbot.robot.embodiment import read_embodiment, read_settings
 from dreamserve_lingbot.sampling import read_recipe
-from dreamserve_wan.loader import parameter_bytes
+from dreamserve_lingbot.shapes import working_bytes
 from dreamserve_wan.prompts import token_ids, word_hasher
-from dreamserve_wan.sizes import TextSizes, VaeSizes
+from dreamserve_wan.sizes import Sizes, TextSizes, TransformerSizes, VaeSizes
 from dreamserve_wan.tensors import random_tensors
 
 log = logging.getLogger(__name__)
@@ -52,9 +38,9 @@ def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
 
 def random_lingbot(options: ModelOptions) -> Policy:
     """The released shape on random weights, for RoboTwin unless another robot is named."""
-    sizes = Sizes(TransformerSizes(), TextSizes(), VaeSizes(True, dim=160, decoder_dim=256), (0.0,) * 48, (1.0,) * 48)
-    sizes = sizes.cut(options.layers) if options.layers else sizes
-    spec = ModelSpec(sizes, random_tensors(outline(sizes).shapes), word_hasher(sizes.text.vocab))
+    transformer, vae = TransformerSizes(3072, 14336, 30, 24, action_dim=30), VaeSizes((0.0,) * 48, (1.0,) * 48, dim=160)
+    sizes = Sizes(transformer, TextSizes(), vae).cut(options.layers)
+    spec = ModelSpec(sizes, random_tensors(Network.outline(sizes).shapes), word_hasher(sizes.text.vocab))
     policy = LingBotPolicy(spec, replace(options, embodiment=options.embodiment or "robotwin"))
     policy.trained, policy.supports = False, policy.supports - {"tokenizer", "base"}
     return policy
@@ -77,27 +63,20 @@ class LingBotPolicy(Policy):
                 "another; leave the flag out, or if these weights are your own, give their folder another name"
             )
         self.robots, self.recipe = {None: self.embodiment.robot}, read_recipe(settings)
-        state_shapes = Streams(outline(spec.sizes).vae, self.embodiment).shapes
+        state_shapes = Streams(Network.outline(spec.sizes).vae, self.embodiment).shapes
         self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)
 
     def footprint(self, placement: Placement) -> Footprint:
-        sizes, network = self.spec.sizes, outline(self.spec.sizes, placement.dtype, placement.precision)
-        full = self.layout.blocks(self.embodiment.cached_chunks)
-        return Footprint(
-            weight_bytes=parameter_bytes(network),
+        sizes, full = self.spec.sizes, self.layout.blocks(self.embodiment.cached_chunks)
+        return Network.outline(sizes, placement.dtype, placement.precision).footprint(
             working_bytes=working_bytes(sizes, self.layout, placement.dtype.itemsize),
-            layers=sizes.transformer.layers,
             block_tokens=self.embodiment.chunk_tokens,
-            width=sizes.transformer.dim,
             window_blocks=full.total,
             resting_blocks=full.kept,
-            offloadable="the text encoder",
-            offloadable_bytes=parameter_bytes(network.text),
-            contiguous=True,
         )
 
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
-        clips = map(_smaller_form, observation.frames, self.embodiment.tiles)
+        clips = map(_smaller_form, observation.frames, self.embodiment.robot.cameras)
         inputs = {f"pictures.{camera}": clip for camera, clip in enumerate(clips)}
         if observation.executed is None:
             return inputs | {"tokens": token_ids(observation.prompt, self.spec.tokenize)}
@@ -110,7 +89,11 @@ class LingBotPolicy(Policy):
 
     def load(self, placement: Placement) -> LingBot:
         if not self._options.dry:
-            self._log_robot()
+            name, channels = self.embodiment.name, self.embodiment.channels
+            cameras = ", ".join(f"{tile.camera} at {tile.height}x{tile.width}" for tile in self.embodiment.tiles)
+            low, high = self.embodiment.robot.action_ranges.round(4).tolist()
+            log.info("%s: the cameras are %s", name, cameras)
+            log.info("%s: channels %s are scaled to %s .. %s, and not clipped", name, channels, low, high)
         return LingBot(self.spec, self.layout, defaults(self.recipe), placement, self._options)
 
     def picture(self, request: Request) -> Picture | None:
@@ -123,19 +106,10 @@ class LingBotPolicy(Policy):
             canvas.paste(newest.resize((tile.width, tile.height), Image.Resampling.NEAREST), (tile.left, tile.top))
         return Picture(np.asarray(canvas), tiles)
 
-    def _log_robot(self) -> None:
-        embodiment = self.embodiment
-        cameras = ", ".join(f"{tile.camera} at {tile.height}x{tile.width}" for tile in embodiment.tiles)
-        low, high = embodiment.robot.action_ranges.round(4).tolist()
-        log.info("%s: the cameras are %s", embodiment.name, cameras)
-        log.info(
-            "%s: channels %s are scaled to %s .. %s, and not clipped", embodiment.name, embodiment.channels, low, high
-        )
 
-
-def _smaller_form(clip: np.ndarray, tile: View) -> np.ndarray:
+def _smaller_form(clip: np.ndarray, camera: Camera) -> np.ndarray:
     """The journal keeps a hundred pictures, so a large one is stretched here, and not on the device."""
-    if clip.shape[1] * clip.shape[2] <= 4 * tile.height * tile.width:
+    if clip.shape[1] * clip.shape[2] <= 4 * camera.height * camera.width:
         return clip
-    stretched = [stretch(torch.tensor(picture[None]), (tile.height, tile.width)) for picture in clip]
+    stretched = [stretch(torch.tensor(picture[None]), (camera.height, camera.width)) for picture in clip]
     return torch.cat(stretched).permute(0, 2, 3, 1).contiguous().numpy()

@@ -1,16 +1,16 @@
 """The recipe, under upstream's names, and the schedule of Euler's steps."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dreamserve.recipe import Parameter, Recipe, integer, number
+from dreamserve.recipe import Parameter, Recipe, integer, number, with_defaults
 from dreamserve_wan.section import Section
 
 _MOST_STEPS = 100
+Sampling = Mapping[str, Any]
 
 
 def read_recipe(settings: Section) -> Recipe:
@@ -23,13 +23,8 @@ def read_recipe(settings: Section) -> Recipe:
         "guidance_scale": scale,
         "action_guidance_scale": scale,
     }
-    for name, parameter in recipe.items():
-        value = settings.get(name, float if "scale" in name else int)
-        try:
-            recipe[name] = replace(parameter, default=parameter.parse(value))
-        except ValueError:
-            settings.fail(name, f"is {value!r:.80}; expected {parameter.expected}")
-    return recipe | {"seed": integer(0, 0, 2**62)}
+    given = {name: settings.get(name, float if "scale" in name else int) for name in recipe}
+    return with_defaults(recipe | {"seed": integer(0, 0, 2**62)}, given, f"{settings.file}:")
 
 
 def _parse_exec_step(value: Any) -> int:
@@ -39,7 +34,7 @@ def _parse_exec_step(value: Any) -> int:
 
 
 class Schedule(NamedTuple):
-    timesteps: Tensor  # (passes,) float32, on the host
+    timesteps: Tensor  # (passes,) float32 on the host, until a step puts their embeddings here
     strides: list[float]  # the change in sigma that follows each pass that denoises
     scale: float
 
@@ -53,7 +48,7 @@ class Schedule(NamedTuple):
         return x + flow * self.strides[step]
 
 
-def video_schedule(sampling: Mapping[str, Any], shift: float) -> Schedule:
+def video_schedule(sampling: Sampling, shift: float) -> Schedule:
     """Its last pass does not denoise: the keys and values of that pass are the imagined video."""
     sigmas = _sigmas(sampling["num_inference_steps"], shift)
     if sampling["video_exec_step"] != -1:
@@ -61,7 +56,7 @@ def video_schedule(sampling: Mapping[str, Any], shift: float) -> Schedule:
     return Schedule(1000 * sigmas, sigmas.diff().tolist(), sampling["guidance_scale"])
 
 
-def action_schedule(sampling: Mapping[str, Any], shift: float) -> Schedule:
+def action_schedule(sampling: Sampling, shift: float) -> Schedule:
     sigmas = _sigmas(sampling["action_num_inference_steps"], shift)
     return Schedule(1000 * sigmas[:-1], sigmas.diff().tolist(), sampling["action_guidance_scale"])
 

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from dreamserve.choices import choose_once
 from dreamserve.errors import StartupError, one_line
 from dreamserve.policy import Placement
-from dreamserve_wan.attention import KERNELS, attend, preferring
-from dreamserve_wan.history import by_branch
-from dreamserve_wan.timing import clearly_fastest, first_call_extra_seconds, gpu_name, median_seconds
+from dreamserve_wan.attention import KERNELS, attend, by_branch, preferring
+from dreamserve_wan.timing import choose_fastest, first_call_extra_seconds, gpu_name, median_seconds
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +66,6 @@ def _runs(kernel: str, shape: Shape, placement: Placement) -> bool:
 
 
 def _fastest(kernels: list[str], shapes: list[Shape], placement: Placement) -> str:
-    if len(kernels) == 1:
-        return kernels[0]
     shape, device = shapes[0], placement.device
 
     def seconds(kernel: str) -> float:
@@ -80,7 +76,7 @@ def _fastest(kernels: list[str], shapes: list[Shape], placement: Placement) -> s
         return median_seconds(_bare_call(kernel, shape, placement), device)
 
     question = f"attention on {gpu_name(device) or device.type} in {placement.dtype}, for {_describe(shape)}"
-    return choose_once(question, kernels, lambda: clearly_fastest({kernel: seconds(kernel) for kernel in kernels}))
+    return choose_fastest(question, kernels, seconds)
 
 
 def _fault(kernel: str, shapes: list[Shape], placement: Placement) -> str | None:

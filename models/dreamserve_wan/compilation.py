@@ -7,6 +7,7 @@ all. Every layer shares the same compiled code.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -41,21 +42,18 @@ class Compiler:
         kernel = {"unsafe_marked_cacheable_functions": {"scaled_dot_product_attention": attention}}
         options: Any = INDUCTOR_OPTIONS | kernel if backend == "inductor" else None
         compiled = cache(partial(torch.compile, fullgraph=True, dynamic=False, backend=backend, options=options))
-        self._methods = {
-            (module, name): compiled(getattr(type(module), name))
-            for module in modules
-            for name in _METHODS
-            if hasattr(module, name)
-        }
-        self._install()
+        self._is_on = True
+        for module, name in product(modules, _METHODS):
+            if method := getattr(type(module), name, None):
+                setattr(module, name, partial(self._call, method, compiled(method), module))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._remove()
+        was_on, self._is_on = self._is_on, False
         try:
             yield
         finally:
-            self._install()
+            self._is_on = was_on
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -65,14 +63,8 @@ class Compiler:
             with torch._dynamo.config.patch(recompile_limit=64):
                 yield
         except TorchDynamoException as error:
-            self._remove()
-            self._methods = {}
+            self._is_on = False
             raise CompileError(one_line(getattr(error, "inner_exception", error))) from error
 
-    def _install(self) -> None:
-        for (module, name), method in self._methods.items():
-            setattr(module, name, partial(method, module))
-
-    def _remove(self) -> None:
-        for module, name in self._methods:
-            delattr(module, name)
+    def _call(self, eager: Callable[..., Tensor], compiled: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return (compiled if self._is_on else eager)(*arguments)

@@ -1,7 +1,6 @@
-"""The parts of Wan's transformer layer that no family changes."""
+"""The small parts of Wan's transformer: rotary positions, patches and activations."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -50,30 +49,6 @@ def separate_pairs(rows: Tensor, head_width: int) -> None:
     Done to all that makes the queries and the keys, it changes their products only by rounding.
     """
     rows.copy_(rows.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2))
-
-
-class SelfAttention(nn.Module):
-    """The layers on either side of it. The attention itself reads the pool, and is not compiled."""
-
-    def __init__(self, dim: int, eps: float) -> None:
-        super().__init__()
-        self.qkv = nn.Linear(dim, 3 * dim)
-        self.o = nn.Linear(dim, dim)
-        self.norm_q = nn.RMSNorm(dim, eps)
-        self.norm_k = nn.RMSNorm(dim, eps)
-
-    def project(self, x: Tensor, rotary: Rotary, keys: Tensor, values: Tensor) -> Tensor:
-        """Returns the queries, and fills `keys` and `values`: the pass's own rows, and not the pool around them."""
-        q, k, v = self.qkv(x).chunk(3, -1)
-        keys.copy_(rotate(self.norm_k(k), rotary))
-        values.copy_(v)
-        return rotate(self.norm_q(q), rotary)
-
-    def separate_pairs(self, head_width: int, adapters: Iterable[Tensor] = ()) -> None:
-        """Once, when all has been loaded. `adapters` are their factors that have a row for each of `qkv`'s."""
-        queries_and_keys = [part for rows in (*self.qkv.parameters(), *adapters) for part in rows.chunk(3)[:2]]
-        for rows in (self.norm_q.weight, self.norm_k.weight, *queries_and_keys):
-            separate_pairs(rows, head_width)
 
 
 def patches(latents: Tensor) -> Tensor:

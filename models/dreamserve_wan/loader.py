@@ -52,12 +52,13 @@ def _digest_tensor(tensor: Tensor) -> str:
     return digest(tensor.dtype, tuple(tensor.shape), content)
 
 
-class Reader:
+class Reader(ThreadPoolExecutor):
     """Reads tensors while other threads hash them, since one thread hashes more slowly than a fast disk reads."""
 
-    def __init__(self, hashers: ThreadPoolExecutor, evict: bool) -> None:
+    def __init__(self, evict: bool) -> None:
         """With `evict`, each shard leaves the page cache once it has been read."""
-        self._hashers, self._evict = hashers, evict
+        super().__init__(8, "digest")
+        self._evict = evict
         self._shard: Shard | None = None
         self._digests: dict[str, Future[str]] = {}
         self._backlog: deque[tuple[Future[str], int]] = deque()
@@ -67,7 +68,7 @@ class Reader:
             self._backlog.popleft()[0].result()
         self._turn_to(stored.shard)
         tensor = stored.read()
-        self._digests[name] = self._hashers.submit(_digest_tensor, tensor)
+        self._digests[name] = self.submit(_digest_tensor, tensor)
         self._backlog.append((self._digests[name], tensor.nbytes))
         return tensor
 
@@ -81,19 +82,10 @@ class Reader:
             self._shard.release(self._evict)
         self._shard = shard
 
-
-def fill(
-    slots: Mapping[str, Slot],
-    tensors: Tensors,
-    reader: Reader,
-    change: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
-) -> None:
-    wanted = {name: stored for name, stored in tensors.items() if name in slots}
-    total = sum(math.prod(stored.shape) for stored in wanted.values())
-    with _Progress(
-        desc="loading weights", total=total, unit=" parameters", unit_scale=True, delay=1, mininterval=1
-    ) as bar:
-        for name, stored in wanted.items():
-            tensor = reader.read(name, stored)
-            slots[name].fill(change(name, tensor))
-            bar.update(tensor.numel())
+    def fill(self, slots: Mapping[str, Slot], tensors: Tensors) -> None:
+        wanted = {name: stored for name, stored in tensors.items() if name in slots}
+        total = sum(math.prod(stored.shape) for stored in wanted.values())
+        with _Progress(desc="loading weights", total=total, unit=" parameters", unit_scale=True, delay=1) as bar:
+            for name, stored in wanted.items():
+                slots[name].fill(tensor := self.read(name, stored))
+                bar.update(tensor.numel())

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import Refusal, StartupError, one_line
+from dreamserve.policy import ModelOptions
 from dreamserve_wan.sizes import TEXT_ROWS
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ def _check_escapes(text: str) -> None:
                 return
         text = unescaped
     raise Refusal(f"'prompt' has HTML escapes more than {_ESCAPE_LEVELS} levels deep; expected plain text", "limit")
+
+
+def choose_tokenizer(options: ModelOptions, checkpoints: Sequence[Checkpoint], vocab: int) -> Tokenize:
+    return word_hasher(vocab) if options.dry else load_tokenizer(find_tokenizer(options.tokenizer, checkpoints), vocab)
 
 
 def find_tokenizer(chosen: str | None, checkpoints: Sequence[Checkpoint]) -> Path:

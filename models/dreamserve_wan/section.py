@@ -1,25 +1,40 @@
 """A map in a configuration file, with errors that name the file and the key."""
 
-from collections.abc import Mapping
+import json
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, NoReturn
 
-from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
+import yaml
+from annotated_types import Len
+from pydantic import FiniteFloat, InstanceOf, PositiveInt, TypeAdapter, ValidationError
 
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.errors import StartupError, complaint
+from dreamserve.errors import StartupError, complaint, one_line
+
+_adapter, _MAP = cache(TypeAdapter), InstanceOf[dict]
 
 
 @dataclass(frozen=True)
 class Section:
     """One map in a configuration file."""
 
-    values: Mapping[str, Any]
+    values: dict[Any, Any]
     file: str
     prefix: str = ""
 
-    def __getitem__(self, key: str) -> "Section":
-        return Section(self.get(key, dict), self.file, f"{self.prefix}{key}.")
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, file: str) -> "Section":
+        try:
+            values = (json.loads if file.endswith(".json") else yaml.safe_load)(checkpoint.path(file).read_bytes())
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise StartupError(f"cannot read {file} of {checkpoint.name}: {one_line(error)}") from error
+        if not isinstance(values, dict):
+            raise StartupError(f"{file} of {checkpoint.name} does not hold a map")
+        return cls(values, f"{checkpoint.name}/{file}")
+
+    def __getitem__(self, key: Any) -> "Section":
+        return Section(self.get(key, _MAP), self.file, f"{self.prefix}{key}.")
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -29,7 +44,7 @@ class Section:
         if (value := self.values[key] if key in self else default) is None:
             self.fail(key, "is missing")
         try:
-            return TypeAdapter(kind).validate_python(value)
+            return _adapter(kind).validate_python(value)
         except ValidationError as error:
             self.fail(key, complaint(error))
 
@@ -37,7 +52,7 @@ class Section:
         return self.get(key, PositiveInt, default)
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
-        return self.get(key, Annotated[tuple[FiniteFloat, ...], Field(min_length=length, max_length=length)])
+        return self.get(key, Annotated[tuple[FiniteFloat, ...], Len(length, length)])
 
     def distinct(self, key: str, kind: Any) -> list[Any]:
         if not 0 < len(values := self.get(key, list[kind])) == len(set(values)):
@@ -57,9 +72,3 @@ class Section:
 
     def fail(self, key: str, problem: str) -> NoReturn:
         raise StartupError(f"{self.file}: {self.prefix}{key} {problem}")
-
-
-def as_section(checkpoint: Checkpoint, file: str, values: Any) -> Section:
-    if not isinstance(values, dict):
-        raise StartupError(f"{file} of {checkpoint.name} does not hold a map")
-    return Section(values, f"{checkpoint.name}/{file}")

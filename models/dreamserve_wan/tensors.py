@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError, one_line
+from dreamserve_wan.section import Section
 
 
 class Shard:
@@ -76,13 +77,7 @@ def pickled_tensors(path: Path) -> Mapping[str, Tensor]:
 
 def sharded_tensors(checkpoint: Checkpoint, stem: str) -> Tensors:
     index = f"{stem}.safetensors.index.json"
-    listed: dict[str, str] = {}
-    if checkpoint.find(index):
-        match checkpoint.json(index):
-            case {"weight_map": dict(listed)} if listed:
-                pass
-            case _:
-                raise StartupError(f"{index} of {checkpoint.name} has no weight_map")
+    listed = Section.read(checkpoint, index).get("weight_map", dict[str, str]) if checkpoint.find(index) else {}
     folder = stem[: stem.rfind("/") + 1]  # an index lists the files beside it
     files = [f"{folder}{file}" for file in sorted(set(listed.values()))] or [f"{stem}.safetensors"]
     headers = {file: checkpoint.shapes(file) for file in files}

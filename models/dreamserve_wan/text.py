@@ -1,6 +1,6 @@
 """The text encoder: transformers' UMT5, in the shape that Wan uses it."""
 
-from collections import OrderedDict
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class TextEncoder(nn.Module):
         )
         self.umt5 = UMT5EncoderModel(config).encoder
         # By token ids alone: no adapter that shares this encoder can change its weights.
-        self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.cached = lru_cache(CACHED_PROMPTS)(lambda *tokens: self(np.array(tokens)))
 
     def forward(self, tokens: np.ndarray) -> Tensor:
         """(n,) -> (512, width) on this encoder's device. The rows of zeros after the prompt are attended to."""
@@ -39,12 +39,3 @@ class TextEncoder(nn.Module):
         with sdpa_kernel(_ANY_LENGTH, set_priority=True):
             encoded = self.umt5(input_ids=ids[None]).last_hidden_state[0]
         return F.pad(encoded, (0, 0, 0, TEXT_ROWS - len(tokens)))
-
-    def cached(self, tokens: np.ndarray) -> Tensor:
-        key = tokens.tobytes()
-        if key not in self._cache:
-            if len(self._cache) == CACHED_PROMPTS:
-                self._cache.popitem(last=False)
-            self._cache[key] = self(tokens)
-        self._cache.move_to_end(key)
-        return self._cache[key]

@@ -1,11 +1,13 @@
 """Timing kernels against each other, for the choices that are made once on a machine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from statistics import median
 from time import perf_counter
 
 import torch
 from torch import Tensor
+
+from dreamserve.choices import choose_once
 
 _MARGIN = 0.9  # so that machines of one kind agree
 _HEAD_START_CYCLES = 2_000_000  # about a millisecond
@@ -36,9 +38,14 @@ def _gpu_seconds(run: Callable[[], Tensor]) -> float:
     return start.elapsed_time(end) / 1000
 
 
-def clearly_fastest(seconds: Mapping[str, float]) -> str:
+def choose_fastest(question: str, candidates: Sequence[str], seconds: Callable[[str], float]) -> str:
     """The first, unless a later one wins by a margin."""
-    return next(name for name in seconds if _MARGIN * seconds[name] <= min(seconds.values()))
+
+    def measure() -> str:
+        times = {name: seconds(name) for name in candidates}
+        return next(name for name in times if _MARGIN * times[name] <= min(times.values()))
+
+    return candidates[0] if len(candidates) == 1 else choose_once(question, candidates, measure)
 
 
 def gpu_name(device: torch.device) -> str | None:

@@ -5,8 +5,6 @@ run of equal frames, every layer's output does too, starting a little later. Her
 the frames after it, and grows by only as much as the next layer needs.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
@@ -34,8 +32,8 @@ class Vae(nn.Module):
             if isinstance(module, nn.Conv3d):
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
 
-    def place_constants(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
-        self._mean, self._std = torch.tensor([mean, std]).view(2, -1, 1, 1, 1).to(device)
+    def place_constants(self, device: torch.device) -> None:
+        self._mean, self._std = torch.tensor([self.sizes.mean, self.sizes.std]).view(2, -1, 1, 1, 1).to(device)
 
     def encode(self, clip: Tensor, length: int) -> Tensor:
         """(3, T, H, W) in [-1, 1], its last frame repeated up to `length` = 4n + 1 -> (C, n + 1, h, w)."""
@@ -61,8 +59,10 @@ class Vae(nn.Module):
 
     def activate(self, norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
         """The norm and the SiLU before one of the encoder's convolutions."""
-        pixels = x.movedim(1, -1).contiguous()
-        rows = pixels.view(-1, x.shape[1])
+        pixels = x.movedim(1, -1)
+        if x.is_cpu and not pixels.is_contiguous():  # with no copy, and never compiled
+            return Vae.activate_rows(self, pixels, norm.gamma.flatten()).movedim(-1, 1)
+        rows = pixels.contiguous().view(-1, x.shape[1])
         # One compiled kernel for each width. Its tiles set the rounding, so they must not depend on the first clip.
         torch._dynamo.mark_dynamic(rows, 0, hint_override=_USUAL_PIXELS)
         return self.activate_rows(rows, norm.gamma.flatten()).view(pixels.shape).movedim(-1, 1)
@@ -113,7 +113,8 @@ def _convolve(conv: nn.Conv3d, x: Tensor, length: int) -> Tensor:
 
 def convolve_padded(conv: nn.Conv3d, x: Tensor) -> Tensor:
     """The same, of a clip that has the two frames before it in front."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # For few channels torch would pick a kernel that is ten times slower.
-        return torch.mkldnn_convolution(x, conv.weight, conv.bias, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1)
+    if x.is_cpu and torch.backends.mkldnn.is_available():
+        # For few channels, and in bfloat16 on most CPUs, torch would pick a kernel that is ten times slower.
+        weight, bias = conv.weight.float(), conv.get_parameter("bias").float()
+        return torch.mkldnn_convolution(x.float(), weight, bias, (0, 1, 1), (1, 1, 1), (1, 1, 1), 1).to(x.dtype)
     return F.conv3d(x, conv.weight, conv.bias, padding=(0, 1, 1))

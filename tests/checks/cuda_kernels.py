@@ -50,7 +50,7 @@ def attention(queries, keys, values):
 def compile_norms():
     """At each family's three widths, on clips of two lengths that must share a kernel."""
     with torch.device("meta"):
-        vae = Vae(VaeSizes())
+        vae = Vae(VaeSizes((0.0,) * 16, (1.0,) * 16))
     empty, widths = partial(torch.empty, device="cuda", dtype=torch.bfloat16), (96, 192, 384, 160, 320, 640)
     with fake_gpu.compiling(attention) as compiled, compilation.Compiler([vae]).guarded(), torch.inference_mode():
         for width, frames in itertools.product(widths, (1, 9)):

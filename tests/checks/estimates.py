@@ -11,7 +11,7 @@ from dreamserve.loading.families import open_model
 from dreamserve.planning.dry_run import WorkCounter, count_model
 from dreamserve.planning.estimate import estimate_calls
 from dreamserve.planning.known_gpus import KNOWN_GPUS
-from dreamserve.planning.machine import named_gpus
+from dreamserve.planning.machine import imagined_gpus
 from dreamserve.planning.plan import make_plan
 from dreamserve_wan.attention import attend
 from tests.checks.real_width import HEADS, TOKENS, PassInputs, meta_layer
@@ -47,7 +47,9 @@ def counted(model, **settings):
         {"model": model} | {name: [*value] if name == "sampling" else value for name, value in settings.items()}
     )
     opened = open_model(config, dry=True)
-    return count_model(config, opened, make_plan(opened.policy, config, named_gpus(1, KNOWN_GPUS["h100"])).placement)
+    return count_model(
+        config, opened, make_plan(opened.policy, config, imagined_gpus(1, None, KNOWN_GPUS["h100"])).placement
+    )
 
 
 def ends(calls, gpu, pictures):

@@ -12,7 +12,8 @@ import psutil
 
 from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
-from dreamserve_dreamzero.untrained import UntrainedPolicy, random_14b
+from dreamserve_dreamzero.policy import DreamZeroPolicy
+from dreamserve_dreamzero.untrained import random_14b
 from tests.support.episodes import ROOT
 from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process
@@ -34,7 +35,7 @@ class FreeModel(Model):
         return Outcome(kept, np.zeros((24, 8)), frames)
 
 
-class FreePolicy(UntrainedPolicy):
+class FreePolicy(DreamZeroPolicy):
     def __init__(self, options):
         super().__init__(random_14b(ModelOptions(layers=1)).spec, options)
 

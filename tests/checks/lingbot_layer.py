@@ -2,21 +2,22 @@
 
 import torch
 
-from dreamserve_lingbot.nn.sizes import TransformerSizes
-from dreamserve_lingbot.nn.transformer import Context, TransformerLayer
-from dreamserve_wan.history import by_branch
+from dreamserve_lingbot.nn.transformer import FrameLayer
+from dreamserve_wan.attention import by_branch
 from dreamserve_wan.layers import Rotary
 from dreamserve_wan.quantization.fp8 import Fp8Linear
 from dreamserve_wan.quantization.linears import quantize_linears
+from dreamserve_wan.sizes import TransformerSizes
+from dreamserve_wan.transformer import Context
 
-SIZES, FRAMES = TransformerSizes(), 2
+SIZES, FRAMES = TransformerSizes(3072, 14336, 30, 24, action_dim=30), 2
 VARIANTS = ["lingbot bfloat16", "lingbot fp8"]
 PASSES = [(2, 240), (1, 32), (1, 240), (2, 32)]  # (branches, tokens): video and actions, and then their commits
 
 
 def meta_layer(variant):
     with torch.device("meta"):
-        layer = TransformerLayer(SIZES).bfloat16().requires_grad_(False)
+        layer = FrameLayer(SIZES).bfloat16().requires_grad_(False)
     quantize_linears(layer, variant.partition(" ")[2])
     for linear in layer.modules():
         if isinstance(linear, Fp8Linear):

@@ -8,12 +8,12 @@ from torch import nn
 
 from dreamserve.loading.families import open_policy
 from dreamserve.policy import Lease, ModelOptions
-from dreamserve_dreamzero.nn.network import KEPT_IN_FP8
-from dreamserve_dreamzero.nn.transformer import Context, TransformerLayer
-from dreamserve_wan.history import History
+from dreamserve_dreamzero.nn.network import Network
+from dreamserve_wan.attention import History
 from dreamserve_wan.layers import Rotary
 from dreamserve_wan.quantization.fp8 import Fp8Linear
 from dreamserve_wan.quantization.linears import quantize_linears
+from dreamserve_wan.transformer import Context, Layer
 
 BRANCHES, FRAME_TOKENS, TOKENS, DIM, HEADS = 2, 880, 2 * 880 + 25, 5120, 40
 ROTARY_SHAPE = 1, 2, DIM // HEADS // 2  # with the pairs apart
@@ -38,8 +38,8 @@ def traffic_budget(variant):
 def meta_layer(variant):
     precision, _, kernel = variant.partition(" ")
     with torch.device("meta"):
-        layer = TransformerLayer(released_policy().spec.sizes.transformer).to(dtype_of(variant)).requires_grad_(False)
-    quantize_linears(layer, precision, KEPT_IN_FP8)
+        layer = Layer(released_policy().spec.sizes.transformer, True).to(dtype_of(variant)).requires_grad_(False)
+    quantize_linears(layer, precision, Network.kept_in_fp8)
     for linear in layer.modules():
         if isinstance(linear, Fp8Linear):
             linear.kernel = kernel

@@ -23,7 +23,7 @@ def test_the_recorded_actions_with_the_setting_and_a_request_may_still_choose(se
 @pytest.mark.parametrize("keys", [{}, {"return_video": True}])
 def test_every_pass_has_one_branch(chunks, keys):
     runner, batches = make_runner(DROID), []
-    runner.model.network.transformer.register_forward_hook(lambda module, inputs, output: batches.append(len(output)))
+    runner.model.network.transformer.head.register_forward_hook(lambda _, inputs, output: batches.append(len(output)))
     run_alone(runner, [chunks.requests[0] | UNGUIDED | keys])
     assert batches == [1] * 8
 
@@ -55,7 +55,7 @@ def test_the_setting_as_flags_a_file_and_python_give_it(tmp_path):
     ("settings", "said"),
     [
         ({"sampling": {"guidance": 1}}, "one of: seed, steps, guidance_scale"),
-        ({"sampling": {"guidance_scale": 0}}, "'0'; expected a number from 1 to 20"),
+        ({"sampling": {"guidance_scale": 0}}, "0; expected a number from 1 to 20"),
         ({"sampling": {"steps": [8]}}, "contains 0"),
         ({"sampling": ["seed"]}, "NAME=VALUE"),
         ({"sampling": {"steps": 5}, "steps": 5}, "keep one"),

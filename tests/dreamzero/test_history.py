@@ -6,7 +6,7 @@ import pytest
 from dreamserve.errors import StartupError
 from dreamserve.runner.kv_cache import KVCache
 from dreamserve.runner.warmup import warm_up
-from dreamserve_dreamzero.nn import transformer
+from dreamserve_wan import transformer
 from tests.support.checkpoints import make_runner
 from tests.support.episodes import DROID, episode
 from tests.support.turns import take_turns

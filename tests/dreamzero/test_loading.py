@@ -117,11 +117,11 @@ def test_an_unsupported_setting(folder, file, place, key, value):
 @pytest.mark.parametrize(
     ("size", "tokens", "cause"),
     [
-        ((176, 320), 50, "target_video_width are 176x320, which gives an odd latent height of 11"),
-        ((176, 320), 55, "odd latent height of 11, on which NVIDIA's inference crashes too"),
-        ((160, 336), 50, "odd latent width of 21"),
-        ((180, 320), 50, "no whole latent height"),
-        ((None, None), 50, "training resizes to 176x320, which gives an odd latent height"),
+        ((176, 320), 50, "with its target_video_height and target_video_width, training resizes to 176x320"),
+        ((176, 320), 55, "no even latent size, so NVIDIA's inference crashes too"),
+        ((160, 336), 50, "160x336, which gives no even"),
+        ((180, 320), 50, "180x320, which gives no even"),
+        ((None, None), 50, "without target_video_height and target_video_width, training resizes to 176x320"),
     ],
 )
 def test_a_size_that_does_not_divide_into_patches(tmp_path, size, tokens, cause):

@@ -9,7 +9,7 @@ import torch
 from dreamserve.errors import StartupError
 from dreamserve.loading import families
 from dreamserve.planning.known_gpus import KNOWN_GPUS
-from dreamserve.planning.machine import inspect_machine, named_gpus
+from dreamserve.planning.machine import imagined_gpus, inspect_machine
 from dreamserve.planning.plan import make_plan
 from dreamserve.runner import start
 from dreamserve.runner.runner import Runner
@@ -103,7 +103,7 @@ def test_a_gpu_gives_the_recorded_actions_in_nvfp4(serve, blackwell, chunks, com
 
 def test_a_gpu_without_nvfp4_is_refused(serve, gpu, monkeypatch):
     if has_nvfp4(gpu):
-        monkeypatch.setattr(start, "inspect_machine", lambda *_, rank: named_gpus(1, KNOWN_GPUS["h100"]))
+        monkeypatch.setattr(start, "inspect_machine", lambda *_, rank: imagined_gpus(1, None, KNOWN_GPUS["h100"]))
     with pytest.raises(StartupError, match=r"nvfp4 needs a GPU of compute capability 10\.0 or more.*use --dtype"):
         serve(device=gpu, dtype="nvfp4")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from dreamserve_dreamzero import model
-from dreamserve_dreamzero.nn import positions
+from dreamserve_dreamzero.nn import passes
+from dreamserve_wan import model
 from dreamserve_wan.quantization.base import QuantizedLinear
 from dreamserve_wan.quantization.nvfp4 import dequantize
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, run_alone
@@ -69,7 +69,7 @@ def test_an_adapter_in_nvfp4_is_near_its_recorded_actions_and_leaves_the_base_as
 @pytest.fixture
 def pairs_apart(monkeypatch):
     def apply():
-        for module in (model, positions):
+        for module in (model, passes):
             monkeypatch.setattr(module, "wants_pairs_apart", lambda _: True)
 
     return apply

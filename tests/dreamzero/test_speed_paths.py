@@ -13,8 +13,7 @@ from dreamserve.bench.report import format_report
 from dreamserve.bench.suite import run_suite
 from dreamserve.errors import StartupError
 from dreamserve.runner.warmup import warm_up
-from dreamserve_dreamzero import model
-from dreamserve_wan import text
+from dreamserve_wan import model, text
 from dreamserve_wan.compilation import Compiler
 from dreamserve_wan.quantization.fp8 import Fp8Linear, quantize
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, read_tensors, run_alone
@@ -129,7 +128,7 @@ def test_inductor_gives_the_recorded_actions(serve, caplog):
 
 def test_the_baseline_computes_the_same_in_twice_the_passes(chunks):
     runner, batches = make_runner(DROID), []
-    runner.model.network.transformer.register_forward_hook(lambda module, inputs, output: batches.append(len(output)))
+    runner.model.network.transformer.head.register_forward_hook(lambda _, inputs, output: batches.append(len(output)))
     run_alone(runner, chunks.requests[:1])
     assert batches == [2] * 7 + [1]
     with runner.model.baseline():

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 from dreamserve.protocol.step import Journal
 from dreamserve_dreamzero import model as model_module
-from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD, NEGATIVE_PROMPT
+from dreamserve_dreamzero.constants import LATENT_STATISTICS, NEGATIVE_PROMPT
 from dreamserve_dreamzero.robot.canvas import Layout
 from dreamserve_dreamzero.sampling.solver import SIGMAS, TIMESTEPS, Solver
-from dreamserve_wan.history import by_branch
+from dreamserve_wan.attention import by_branch
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.sizes import VaeSizes
 from dreamserve_wan.vae import Vae
@@ -139,8 +139,8 @@ def test_the_solver_equals_diffusers():
 @pytest.mark.parametrize(("distinct", "length"), [(1, 1), (2, 33), (2, 9), (3, 65), (9, 9)])
 def test_the_encoder_that_skips_repeated_frames_equals_diffusers(wan22, distinct, length):
     torch.manual_seed(0)
-    vae = Vae(VaeSizes(wan22, dim=4, decoder_dim=4))
-    vae.place_constants(LATENT_MEAN[vae.sizes.channels], LATENT_STD[vae.sizes.channels], torch.device("cpu"))
+    vae = Vae(VaeSizes(*LATENT_STATISTICS["WanVideoVAE38" if wan22 else "WanVideoVAE"], dim=4, decoder_dim=4))
+    vae.place_constants(torch.device("cpu"))
     clip = torch.rand(3, distinct, 32, 32) * 2 - 1
     whole = torch.cat([clip, clip[:, -1:].expand(-1, length - distinct, -1, -1)], 1)
     with torch.inference_mode():

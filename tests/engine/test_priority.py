@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dreamserve.runner.runner import Runner
 from tests.support.robots import PATIENCE
 from tests.support.servers import Gate, wait_for
 
@@ -106,7 +105,7 @@ def test_the_host_waits_for_the_device_between_passes_only_once_high_priority_is
     def counted(*given):
         with monkeypatch.context() as patch:
             waits.append(0)
-            patch.setattr(Runner, "probe", lambda _: waits.append(waits.pop() + 1))
+            patch.setattr(server.engine.backend.runner, "probe", lambda: waits.append(waits.pop() + 1))
             return step(*given)
 
     model.step = counted

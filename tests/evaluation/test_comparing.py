@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
-from dreamserve.evaluation.intervals import interval, student_t
+from dreamserve.evaluation.scores import interval, student_t
 from dreamserve.evaluation.wording import number, percent
 from tests.support.datasets import echo_episode, evaluate, steps_run, write_dataset, write_echo, write_video
 
@@ -55,9 +55,8 @@ def test_it_says_when_the_data_cannot_tell_servers_apart(serve_echo, tmp_path):
 
 def test_a_server_without_history(serve_echo, demos):
     server = serve_echo(history="off")
-    with pytest.raises(StartupError, match=r"add \?history=off"):
-        evaluate(demos, server.url)
-    [figures] = evaluate(demos, server.url + "?history=off", "--episodes", 0)["servers"]
+    [figures] = evaluate(demos, server.url, "--episodes", 0)["servers"]
+    assert figures["settings"]["history"] == "off"
     expected = echo_errors(echo_episode(0), 1, history=False).mean(axis=0)
     np.testing.assert_allclose(list(figures["mae"].values()), expected, atol=1e-6)
 

@@ -38,7 +38,7 @@ def check_requests(folder, robot, lengths, tasks, mapped=MAPPED):
     match, episodes = match_robot(dataset, robot, mapped), dataset.episodes(None)
     assert [episode.length for episode in episodes] == lengths
     for index, episode in enumerate(episodes):
-        shown = Demonstration(dataset, episode, match, Robot(robot))
+        shown = Demonstration(dataset, episode, match, robot)
         np.testing.assert_allclose(shown.actions, [pose(index, row + 1) for row in range(episode.length)], atol=1e-6)
         for rows, request in zip(ROWS[: -(-episode.length // 24)], shown.requests(), strict=True):
             for view, key in enumerate((LEFT, RIGHT, WRIST)):
@@ -50,7 +50,7 @@ def check_requests(folder, robot, lengths, tasks, mapped=MAPPED):
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_what_lerobot_wrote_in_av1_and_png(droid, version):
     tasks = ["pick up the cup", "close the drawer", "pick up the cup"]
-    check_requests(WRITTEN_BY_LEROBOT / version, droid.status()["robot"], [30, 26, 27], tasks)
+    check_requests(WRITTEN_BY_LEROBOT / version, Robot.from_description(droid.status()["robot"]), [30, 26, 27], tasks)
 
 
 def test_both_of_lerobots_formats_give_the_same_figures(droid):
@@ -76,15 +76,18 @@ def test_results_that_an_earlier_release_saved_still_open():
 def test_h264_in_several_files_and_folders(droid, tmp_path, version):
     lengths = [73, 24, 1, 49, 25]
     write_droid(tmp_path, [droid_episode(index, rows) for index, rows in enumerate(lengths)], version=version)
-    check_requests(tmp_path, droid.status()["robot"], lengths, ["a task"] * 5, {})
+    check_requests(tmp_path, Robot.from_description(droid.status()["robot"]), lengths, ["a task"] * 5, {})
 
 
 def test_the_user_may_reorder_columns_and_leave_out_an_optional_camera(droid, tmp_path):
-    dataset, robot = Dataset(str(write_droid(tmp_path, [droid_episode(0)]))), droid.status()["robot"]
+    dataset, robot = (
+        Dataset(str(write_droid(tmp_path, [droid_episode(0)]))),
+        Robot.from_description(droid.status()["robot"]),
+    )
     mapped = {RIGHT: "none", LEFT: "observation.images.exterior_image_2_left", JOINTS: "state.joint_position[6,0:6]"}
     match = match_robot(dataset, robot, mapped)
     assert match_robot(dataset, robot, match.describe()) == match
-    request = next(Demonstration(dataset, dataset.episodes(None)[0], match, Robot(robot)).requests())
+    request = next(Demonstration(dataset, dataset.episodes(None)[0], match, robot).requests())
     assert RIGHT not in request and read_number(request[LEFT][0]) == (1, 0, 0)
     np.testing.assert_array_equal(request[JOINTS], np.roll(pose(0, 0)[:7], 1))
 

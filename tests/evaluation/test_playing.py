@@ -63,7 +63,7 @@ def test_a_restart_changes_no_figure(serve_echo, demos, tmp_path, durable):
     figures, again = restart_at(5, server, lambda port: serve_echo(port=port, **settings), demos, server.url)
     assert figures.result(PATIENCE)["servers"][0]["mae_by_episode"] == expected["mae_by_episode"]
     # The five steps were an episode and two thirds. Without their history, those two thirds are played again.
-    assert again.status()["steps"]["new"] == (1 if durable else 3) and again.status()["sessions"]["count"] == 0
+    assert again.status()["steps"]["new"] == (1 if durable else 2) and again.status()["sessions"]["count"] == 0
 
 
 @pytest.mark.parametrize("step", [5, 6])
@@ -107,7 +107,11 @@ def test_a_signal_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, de
 
 def test_the_url_keeps_its_options_and_nothing_is_recorded(serve_echo, demos, tmp_path):
     server = serve_echo(record=tmp_path / "recordings")
-    assert Server(f"{server.http_url}/?record=on&reply=array", None).socket_url.endswith("/?reply=array&record=off")
+    assert (
+        Server(f"{server.http_url}/?record=on&reply=array", None)
+        .address.unrecorded_url()
+        .endswith("/?reply=array&record=off")
+    )
     assert evaluate(demos, f"{server.http_url}/?reply=map")["complete"]
     server.robot().ask({"camera": np.zeros((48, 64, 3), np.uint8), "joints": [0, 0], "prompt": "a robot's own"})
     server.stop()

@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pytest
 
+from dreamserve.config import Config
 from dreamserve.errors import StartupError
 from dreamserve.evaluation import servers
 from dreamserve.evaluation.evaluate import Evaluation
@@ -85,8 +86,8 @@ def test_a_flag_that_cannot_be_parsed(flag, capsys):
         (dict, {"modality": {"state": {"joint_position": {"start": 0, "end": 6}}}}, "[0:6]' is 6 wide"),
         (dict, {"modality": {"state": {"joint_position": {"start": 2, "end": 9}}}}, "that feature is 8 wide"),
         (dict, {"modality": {"state": {"joint_position": {}}}}, "meta/modality.json has no 'start'"),
-        (dict, {"tasks": ["x" * 9000]}, "its task has 9,000 bytes"),
-        (dict, {"tasks": ["\ud800"]}, "not valid Unicode"),
+        (dict, {"tasks": ["x" * 9000]}, "'prompt' has 9,000 bytes"),
+        (dict, {"tasks": ["\ud800"]}, "not valid text"),
         (lambda e: {STATE: np.degrees(e[STATE])}, {}, f"{JOINTS}[0] reaches"),
         (lambda e: {"action": e["action"] * ([1] * 7 + [255])}, {}, "the action gripper_position reaches"),
         (lambda e: {STATE: e[STATE][:, :7]}, {}, "episode 1: 'observation.state' has rows 7 wide; expected 8"),
@@ -140,7 +141,7 @@ def editing(**changes):
 @pytest.mark.parametrize(
     ("file", "damage", "said"),
     [
-        (VIDEO, lambda path: path.unlink(), f"has no {VIDEO!r}"),
+        (VIDEO, lambda path: path.unlink(), f"has no {VIDEO}"),
         (VIDEO, lambda path: path.write_bytes(path.read_bytes()[:900]), "cannot be decoded"),
         (VIDEO, lambda path: write_video(path, droid_episode(1, 52)[CAMERAS[0]], 30), "a frame every 0.0333 s"),
         (VIDEO, drop_a_frame, "has no frame for row 9"),
@@ -149,7 +150,7 @@ def editing(**changes):
         ("meta/episodes.jsonl", lambda path: path.write_text(""), "has no episodes"),
         ("meta/info.json", lambda path: path.unlink(), "expected a dataset in LeRobot's format"),
         ("meta/info.json", lambda path: path.write_text("[]"), "meta/info.json cannot be read"),
-        ("meta/info.json", editing(data_path="../{episode_index}.parquet"), "outside the dataset"),
+        ("meta/info.json", editing(data_path="../{episode_index}.parquet"), "outside it"),
         ("meta/info.json", editing(video_path=None), "meta/info.json cannot be read"),
     ],
 )
@@ -162,7 +163,7 @@ def test_doubts_about_units_that_refuse_nothing(serve, hashing, tmp_path, caplog
     def doubts(server, change, state_check="refuse"):
         caplog.clear()
         dataset = write_droid(tmp_path / "data", [droid_episode(0) | change(droid_episode(0))])
-        Evaluation(str(dataset), [server.url], tmp_path, None, {}, None, state_check)
+        Evaluation(str(dataset), [server.url], tmp_path, None, {}, Config(state_check=state_check))
         return " ".join(message for message in caplog.messages if "?" in message or "reaches" in message)
 
     assert doubts(hashing, dict) == ""
@@ -203,4 +204,4 @@ def test_servers_with_other_actions_are_not_compared(refusal, serve_echo, demos,
 @pytest.mark.parametrize("package", ["pyarrow", "matplotlib"])
 def test_without_the_extra_it_says_what_to_install(refusal, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    assert re.search(rf"needs {package} .* pip install '\.\[eval\]'", refusal("dataset"))
+    assert re.search(rf"needs {package}; .* pip install '\.\[eval\]'", refusal("dataset"))

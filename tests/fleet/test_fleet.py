@@ -192,7 +192,7 @@ def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no
 
 def test_replicas_must_agree_on_what_runs_but_not_on_their_gpu():
     runtime = {"device": "H100", "dtype": "bfloat16", "compile": True, "attention": "cudnn"}
-    fleet = ReplicaReport(1, "node", {None: "weights"}, {}, {}, runtime, 0, [], None, None)
+    fleet = ReplicaReport(1, "node", {None: "weights"}, {}, {}, runtime, [], None, None)
 
     def differences(**changes):
         return replace(fleet, runtime=runtime | changes).differences(fleet)

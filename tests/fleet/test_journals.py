@@ -8,8 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from dreamserve.fleet.journals import HeldJournals, JournalChange
-from dreamserve.protocol.step import Journal
+from dreamserve.fleet.actor import JournalChange
 from tests.fleet.test_fleet import FLEET, freeze_mid_step, replicas
 from tests.support.lingbot import SMALL, TINY
 from tests.support.long_episodes import CHUNKS, COMMIT_BYTES, Arm, alone, messages, prediction, take_turns
@@ -26,20 +25,6 @@ def test_a_change_carries_only_what_the_other_side_lacks_and_keeps_its_arrays():
     arrays = pickle.loads(sent).applied_to(before, inputs)
     np.testing.assert_equal(arrays, after)
     assert len(sent) < 1000 and arrays["kept"] is before["kept"] and arrays["seen"] is inputs["pictures"]
-
-
-def test_a_replica_holds_one_journal_an_episode_within_both_bounds():
-    held = HeldJournals(capacity=3, budget=100)
-
-    def keep(episode, size):
-        held.keep(Journal("", {"array": np.zeros(size, np.uint8)}, episode=episode))
-        return "".join(held.tags()), held.nbytes
-
-    assert [keep(episode, 10) for episode in "abacd"][2:] == [("ba", 20), ("bac", 30), ("acd", 30)]
-    assert (keep("c", 90), keep("e", 500)) == (("dc", 100), ("e", 500))
-    for _ in range(2):
-        held.release("e")
-    assert (held.tags(), held.nbytes) == ({}, 0)
 
 
 # For each step that is sent: its bytes, those of its answer, and the time that it was given.

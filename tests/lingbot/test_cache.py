@@ -11,7 +11,7 @@ from dreamserve.runner.blocks import block_need
 from dreamserve.runner.runner import Interrupted
 from dreamserve.runner.warmup import warm_up
 from dreamserve_lingbot import journal as journals
-from dreamserve_lingbot.nn import transformer
+from dreamserve_wan import transformer
 from tests.support.checkpoints import make_runner, run_step
 from tests.support.lingbot import QUICK, SMALL, TINY, model_requests, recorded, run_steps, sliding
 

@@ -69,7 +69,11 @@ TRAPS = {
     "6 pictures": ([RESET, PREDICTION], FIRST | {"obs": [VIEW] * 6}, "6 pictures; expected 4"),
     "8 pictures in chunk 0": ([RESET, PREDICTION], SECOND, "8 pictures; expected 4 for chunk 0"),
     "4 pictures later": ([RESET, PREDICTION, FIRST, PREDICTION], FIRST, "4 pictures; expected 8 for chunk 1"),
-    "a clip for a picture": ([RESET, PREDICTION], with_picture(FIRST, np.stack([VIEW[HIGH]] * 2)), "2 pictures in one"),
+    "a clip for a picture": (
+        [RESET, PREDICTION],
+        with_picture(FIRST, np.stack([VIEW[HIGH]] * 2)),
+        "several pictures in one",
+    ),
     "a changing size": ([RESET, PREDICTION], with_picture(FIRST, VIEW[HIGH][1:]), "changes its size"),
     "no actions": ([RESET, PREDICTION], FIRST | {"state": None}, "'state' is missing"),
     "a pose for actions": ([RESET, PREDICTION], FIRST | {"state": np.zeros(16)}, "(16,); expected the actions"),

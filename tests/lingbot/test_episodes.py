@@ -8,7 +8,7 @@ import dreamserve
 from dreamserve_lingbot.cache import Cache
 from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_lingbot.sampling import action_schedule, video_schedule
-from dreamserve_wan.history import by_branch
+from dreamserve_wan.attention import by_branch
 from dreamserve_wan.prompts import token_ids
 from tests.support.episodes import DATA
 from tests.support.lingbot import SMALL, TINY, TOLERANCE, recorded, sliding

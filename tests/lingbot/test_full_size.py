@@ -12,7 +12,7 @@ from dreamserve.loading.families import open_policy
 from dreamserve.planning.machine import imagined_gpus
 from dreamserve.planning.plan import Plan
 from dreamserve.policy import ModelOptions, Placement
-from dreamserve_lingbot.nn.network import outline
+from dreamserve_lingbot.nn.network import Network
 from dreamserve_lingbot.nn.passes import Passes
 from dreamserve_wan.sizes import TEXT_ROWS
 from dreamserve_wan.text import CACHED_PROMPTS
@@ -42,7 +42,7 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path):
             write_hollow_shard(folder / part / shard, {name: shapes[name] for name in files if files[name] == shard})
 
     spec = open_policy(str(folder), ModelOptions(embodiment="robotwin", tokenizer=str(TINY / "tokenizer"))).spec
-    network = outline(spec.sizes)
+    network = Network.outline(spec.sizes)
     unused = Counter(name.split(".")[0] for name in spec.tensors if name not in network.shapes)
     assert len(spec.tensors) == 841 + 242 + 196 and unused == {
         "transformer/patch_embedding": 2,
@@ -51,7 +51,9 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path):
         "vae/decoder": sum(name.startswith("vae/decoder.") for name in spec.tensors),
     }
     assert sum(map(math.prod, network.shapes.values())) == sum(parameter.numel() for parameter in network.parameters())
-    assert network.shapes == outline(released_shape().spec.sizes).shapes  # so the tests below run the released shape
+    assert (
+        network.shapes == Network.outline(released_shape().spec.sizes).shapes
+    )  # so the tests below run the released shape
 
 
 @pytest.mark.parametrize(

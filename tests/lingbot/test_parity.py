@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dreamserve.runner.warmup import warm_up
-from dreamserve_lingbot import model
-from dreamserve_lingbot.nn import positions
+from dreamserve_lingbot.nn import passes
+from dreamserve_wan import model
 from tests.support.checkpoints import make_runner, needs_cpu_fp8
 from tests.support.lingbot import SMALL, TINY, TOLERANCE, errors, run_steps, sliding
 
@@ -52,7 +52,7 @@ def test_a_gpu_gives_the_recorded_actions(gpu, dtype, compile):
 
 
 def test_the_order_of_channels_that_a_gpu_takes_gives_the_same_actions(monkeypatch):
-    for module in (model, positions):
+    for module in (model, passes):
         monkeypatch.setattr(module, "wants_pairs_apart", lambda device: True)
     results = run_steps(make_runner(TINY, embodiment=SMALL, kv_blocks=100), sliding(), 2)
     assert max(errors(results, sliding())) <= TOLERANCE

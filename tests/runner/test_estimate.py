@@ -16,7 +16,7 @@ from dreamserve.planning import dry_run, machine
 from dreamserve.planning.dry_run import Product, Work, WorkCounter, count_model, count_work
 from dreamserve.planning.estimate import Estimate, NoEstimate, Times, estimate, judge_motion, traffic_bytes
 from dreamserve.planning.known_gpus import KNOWN_GPUS
-from dreamserve.planning.machine import Machine, named_gpus
+from dreamserve.planning.machine import Machine, imagined_gpus
 from dreamserve.planning.plan import make_plan
 from dreamserve.runner import start
 from tests.support.episodes import DROID
@@ -45,7 +45,7 @@ def droid():
 
 
 def plan_on(gpu, **settings):
-    return make_plan(droid(), make_config(DROID, **settings), named_gpus(1, KNOWN_GPUS[gpu]))
+    return make_plan(droid(), make_config(DROID, **settings), imagined_gpus(1, None, KNOWN_GPUS[gpu]))
 
 
 def printed(capsys, gpu, model=DROID, memory=None, as_json=False, **settings):
@@ -175,7 +175,7 @@ def test_what_a_gpu_cannot_do_is_refused_before_any_download(capsys, monkeypatch
 
 
 def test_a_family_that_cannot_be_counted_gets_no_estimate(capsys, monkeypatch):
-    monkeypatch.setattr(dry_run, "_load", lambda *_: 1 / 0)
+    monkeypatch.setattr(dry_run, "load_dry", lambda *_: 1 / 0)
     figures = printed(capsys, "h100", as_json=True)
     assert figures["estimate"] is figures["tflop_per_call"] is None and "not be counted" in figures["why_no_estimate"]
 
@@ -184,7 +184,7 @@ def test_a_robot_that_commits_is_counted_with_a_full_cache_at_its_own_steps_and_
     settings = {"embodiment": SMALL, "sampling": FEW_STEPS}
     config = make_config(TINY, **settings)
     model = open_model(config, dry=True)
-    placement = make_plan(model.policy, config, named_gpus(1, KNOWN_GPUS["h100"])).placement
+    placement = make_plan(model.policy, config, imagined_gpus(1, None, KNOWN_GPUS["h100"])).placement
     work = count_model(config, model, placement)
     assert work == count_work(model.policy, placement) and len(work.calls) == 1  # the shallow walk changes nothing
     text = printed(capsys, "h100", TINY, **settings)
@@ -194,7 +194,7 @@ def test_a_robot_that_commits_is_counted_with_a_full_cache_at_its_own_steps_and_
 def at_full_size(model, gpus, **settings):
     config = make_config(model, **settings)
     opened = open_model(config, dry=True)
-    plans = [make_plan(opened.policy, config, named_gpus(1, KNOWN_GPUS[gpu])) for gpu in gpus]
+    plans = [make_plan(opened.policy, config, imagined_gpus(1, None, KNOWN_GPUS[gpu])) for gpu in gpus]
     work = count_model(config, opened, plans[0].placement)
     estimates = [estimate(work, plan, "auto", opened.policy.robots[None]) for plan in plans]
     print(model, settings, f"{work.tflop_per_call:.0f} TFLOP", dict(zip(gpus, estimates, strict=True)))

@@ -75,7 +75,7 @@ def test_tls(serve, chunks, tmp_path):
 
 def test_beyond_loopback_the_demo_must_be_named(beyond_loopback):
     with pytest.raises(StartupError, match="dreamserve serve demo"):
-        listener.reserve_port(Config(**beyond_loopback))
+        listener.reserve_port(Config(**beyond_loopback), loopback_only=True)
     listener.reserve_port(Config(model="demo", **beyond_loopback)).close()
 
 

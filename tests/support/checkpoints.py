@@ -107,4 +107,4 @@ def run_alone(runner, messages):
     try:
         return asyncio.run(play())
     finally:
-        engine.backend.stop()
+        engine.backend.stop(wait=False)

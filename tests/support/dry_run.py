@@ -4,10 +4,13 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from dreamserve.planning.dry_run import MOVES, WorkCounter, dry_window, flat_arguments, reads_back
+from dreamserve.planning.dry_run import MOVES, WorkCounter, flat_arguments, load_dry, reads_back
+from dreamserve.runner.warmup import walk_window
 
 # CUDA refuses mixed dtypes in these, or falls back to a slow kernel. The meta device accepts them.
 _ONE_DTYPE = {"linear", "matmul", "mm", "addmm", "bmm", "conv2d", "conv3d", "convolution", "layer_norm", "rms_norm"}
@@ -106,9 +109,10 @@ def count_window(policy, placement, rebuild=False, video=False):
     def run(model, kv_cache, step):
         dry_run.tally = Tally()
         tallies.append(dry_run.tally)
-        lease = kv_cache.lease(range(step.need.total), not rebuild, dry_run.stage)
+        lease = replace(kv_cache.lease(range(step.need.total), not rebuild), stage=dry_run.stage)
         with dry_run:
             return model.step(step.journal, replace(step.request, return_video=video), lease).journal
 
-    dry_window(policy, placement, run)
+    with torch.inference_mode():
+        walk_window(policy, None, 1, partial(run, *load_dry(policy, placement)), quick=True)
     return tallies

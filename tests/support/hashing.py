@@ -5,7 +5,6 @@ a missing rebuild or a neighbour's write changes them. Like a real model, it ove
 """
 
 import zlib
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -90,7 +89,7 @@ def hashed(name):
     model, pool, journal, actions = policy.load(placement), KVCache(_footprint(placement), placement, 14), {}, []
     for message in episode(name).requests:
         request = read_request(pack(message), policy)[0].request
-        lease = pool.lease(range(policy.blocks(journal, request, 1).total), True, lambda _: nullcontext())
+        lease = pool.lease(range(policy.blocks(journal, request, 1).total), True)
         outcome = model.step(journal, request, lease)
         journal = outcome.journal
         actions.append(outcome.actions.astype(np.float32))

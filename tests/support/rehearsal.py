@@ -6,15 +6,14 @@ from types import SimpleNamespace
 
 import torch
 
-from dreamserve_dreamzero import model as dreamzero_model
-from dreamserve_dreamzero.nn import positions as dreamzero_positions
-from dreamserve_lingbot import model as lingbot_model
+from dreamserve_dreamzero.nn import passes as dreamzero_passes
 from dreamserve_lingbot.nn import graphs
-from dreamserve_lingbot.nn import positions as lingbot_positions
+from dreamserve_lingbot.nn import passes as lingbot_passes
+from dreamserve_wan import model
 
 
 def rehearse(monkeypatch):
-    for module in (dreamzero_model, dreamzero_positions, lingbot_model, lingbot_positions):
+    for module in (model, dreamzero_passes, lingbot_passes):
         monkeypatch.setattr(module, "wants_pairs_apart", lambda device: True)
     # This graph only runs its pass again. The stricter one in test_graphs.py cannot record compiled code.
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)

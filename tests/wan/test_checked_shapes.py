@@ -1,6 +1,5 @@
 """Start-up checks its kernels at every shape that a step then gives them, with the same strides."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dreamserve.runner.sample_episode import walk_window
+from dreamserve.runner.warmup import walk_window
 from dreamserve_dreamzero.sampling import guidance
 from dreamserve_wan import timing
 from dreamserve_wan.quantization.fp8 import Fp8Linear
@@ -22,7 +21,7 @@ LINGBOT = [QUICK["sampling_params"] | {"guidance_scale": scale, "action_guidance
 @pytest.fixture
 def seen(monkeypatch):
     """The calls of attention and of FP8's layers so far."""
-    seen, sdpa, multiply = set(), F.scaled_dot_product_attention, Fp8Linear.forward
+    seen, sdpa = set(), F.scaled_dot_product_attention
 
     def layout(x):
         return x.shape, [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
@@ -36,7 +35,8 @@ def seen(monkeypatch):
 
     def product(layer, x):
         seen.add(str((x[..., 0].numel(), layer.in_features, layer.out_features)))
-        return multiply(layer, x)
+        weight = layer.weight.float() * layer.scale  # since a CPU takes many seconds over FP8's own products
+        return F.linear(x.float(), weight, layer.bias.float()).to(x.dtype)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     monkeypatch.setattr(Fp8Linear, "forward", product)
@@ -51,7 +51,7 @@ def unchecked(seen, runner, samplings, ranks=1):
     def run(step):
         for sampling, scratch_blocks in zip(samplings, (None, 0), strict=True):
             blocks = range(step.need.total)
-            lease = runner.kv_cache.lease(blocks, False, lambda _: nullcontext(), scratch_blocks=scratch_blocks)
+            lease = runner.kv_cache.lease(blocks, False, scratch_blocks)
             request = replace(step.request, sampling={**step.request.sampling, **sampling})
             outcome = runner.model.step(step.journal, request, lease)
         return outcome.journal

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dreamserve.errors import StartupError
 from dreamserve_dreamzero.checkpoint.weights import PREFIX
-from dreamserve_wan.loader import Reader
+from dreamserve_wan.loader import Reader, Slot
 from dreamserve_wan.section import Section
 from dreamserve_wan.tensors import Stored, Tensors
 
@@ -61,12 +61,15 @@ def check_deltas(source: str, deltas: Deltas, weights: Mapping[str, tuple[int, .
             )
 
 
-def merge(merged: Sequence[Deltas], reader: Reader, device: torch.device, name: str, weight: Tensor) -> Tensor:
-    for layer, deltas in enumerate(merged):
-        if name in deltas:
-            down, up = deltas[name].read(f"{name} {layer}", reader, device)
-            weight = torch.addmm(weight.to(device).float(), up, down)
-    return weight
+def merging(merged: Sequence[Deltas], reader: Reader, device: torch.device, name: str, slot: Slot) -> Slot:
+    def fill(weight: Tensor) -> None:
+        for layer, deltas in enumerate(merged):
+            if name in deltas:
+                down, up = deltas[name].read(f"{name} {layer}", reader, device)
+                weight = torch.addmm(weight.to(device).float(), up, down)
+        slot.fill(weight)
+
+    return Slot(slot.shape, fill)
 
 
 class LoraLinear(nn.Module):

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
-import yaml
-
 from dreamserve.checkpoint import Checkpoint
-from dreamserve.errors import StartupError, one_line
-from dreamserve_wan.section import Section, as_section
+from dreamserve.errors import StartupError
+from dreamserve_wan.section import Section
 
 WRITE_A_CONF = 'docs/fine-tunes.md has a short one to adapt, under "Without conf.yaml"'
 _CONF, _METADATA = "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
+_READ = {"VideoCrop", "VideoResize", "StateActionTransform", "ConcatTransform", "DreamTransform"}
+_NO_EFFECT_AT_INFERENCE = {
+    *("VideoToTensor", "VideoToNumpy", "StateActionToTensor", "StateActionPerturbation", "StateActionDropout"),
+    *("VideoColorJitter", "VideoGrayscale", "VideoRandomGrayscale", "VideoRandomPosterize", "VideoRandomErasing"),
+    *("VideoRandomRotation", "VideoHorizontalFlip", "VideoFocusRect"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,16 @@ class Settings:
 
     @property
     def head(self) -> Section:
-        return head_of(self.config)
+        return self.config["action_head_cfg"]["config"]
 
     @property
     def saved_by_rlinf(self) -> bool:
         """RLinf writes its own training settings into config.json, which NVIDIA's code does not."""
         return "embodiment_tag" in self.config
+
+    @property
+    def is_adapter_only(self) -> bool:
+        return self.training.get("save_lora_only", bool, False)
 
     @property
     def wan22(self) -> bool:
@@ -46,7 +54,7 @@ class Settings:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Settings":
-        config = read_config(checkpoint)
+        config = Section.read(checkpoint, "config.json")
         has_conf = checkpoint.find(_CONF) is not None
         if checkpoint.find(_METADATA) is None:
             also = "" if has_conf else f". It has no {_CONF} either; {WRITE_A_CONF}"
@@ -59,17 +67,40 @@ class Settings:
                 f"{checkpoint.name} has no {_CONF}, which says how training treated the pictures, state and actions. "
                 f"Copy it from the training run. RLinf writes none; {WRITE_A_CONF}"
             )
-        try:
-            training = yaml.load(checkpoint.path(_CONF).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        except (OSError, yaml.YAMLError) as error:
-            raise StartupError(f"cannot read {_CONF} of {checkpoint.name}: {one_line(error)}") from error
-        metadata = checkpoint.json(_METADATA)
-        return cls(config, as_section(checkpoint, _CONF, training), as_section(checkpoint, _METADATA, metadata))
+        return cls(config, Section.read(checkpoint, _CONF), Section.read(checkpoint, _METADATA))
 
 
-def read_config(checkpoint: Checkpoint) -> Section:
-    return as_section(checkpoint, "config.json", checkpoint.json("config.json"))
+class Transforms:
+    """Those that conf.yaml lists for one robot."""
 
+    def __init__(self, training: Section, name: str) -> None:
+        self._training = training
+        self._by_kind: dict[str, list[Section]] = {}
+        if name not in training["transforms"]:
+            training["transforms"].fail(name, f"is missing, so the file may be another model's; {WRITE_A_CONF}")
+        composed = training["transforms"][name]
+        listed = Section(dict(enumerate(composed.get("transforms", list))), composed.file, composed.prefix)
+        for index in listed.values:
+            transform = listed[index]
+            if transform.target not in _READ | _NO_EFFECT_AT_INFERENCE:
+                transform.fail("_target_", f"names {transform.target}, which is not supported")
+            if transform.target == "VideoCrop" and self.all("VideoResize"):
+                transform.fail("_target_", "crops after a resize, which is not supported")
+            self._by_kind.setdefault(transform.target, []).append(transform)
 
-def head_of(config: Section) -> Section:
-    return config["action_head_cfg"]["config"]
+    def all(self, kind: str) -> list[Section]:
+        return self._by_kind.get(kind, [])
+
+    def only(self, kind: str) -> Section:
+        found = self.all(kind)
+        if len(found) != 1:
+            self._training.fail("transforms", f"has {len(found)} of {kind}; expected one")
+        return found[0]
+
+    def keys(self, kind: str) -> list[str]:
+        """The video, state or action keys, in the order in which training joined them."""
+        order = self.only("ConcatTransform")
+        keys = order.get(f"{kind}_concat_order", list)
+        if not keys:
+            order.fail(f"{kind}_concat_order", "must name a key")
+        return keys

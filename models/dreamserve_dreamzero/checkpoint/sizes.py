@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Self
 
 from dreamserve.checkpoint import Shapes
-from dreamserve.errors import StartupError
+from dreamserve_dreamzero.constants import LATENT_STATISTICS
+from dreamserve_wan import sizes as wan
 from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import TEXT_ROWS, TextSizes, VaeSizes
 
@@ -13,16 +15,8 @@ IMAGE_TOKENS = 257
 
 
 @dataclass(frozen=True)
-class TransformerSizes:
-    dim: int
-    ffn_dim: int
-    layers: int
-    heads: int
-    in_channels: int
-    out_channels: int
-    freq_dim: int
-    eps: float
-    action_dim: int = 32
+class TransformerSizes(wan.TransformerSizes):
+    conditioned: bool = True  # its input has the window's first canvas as extra channels
     state_dim: int = 64
     robot_hidden: int = 1024  # inside the state encoder and the action decoder
 
@@ -41,26 +35,17 @@ class ImageSizes:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Sizes(wan.Sizes):
     transformer: TransformerSizes
-    text: TextSizes
     image: ImageSizes
-    vae: VaeSizes
 
     @property
-    def conditioned(self) -> bool:
-        """Whether the transformer's input has the window's first canvas as extra channels."""
-        return self.transformer.in_channels != self.vae.channels
+    def in_channels(self) -> int:
+        return 2 * self.vae.channels + 4 if self.transformer.conditioned else self.vae.channels
 
-    def cut(self, layers: int) -> "Sizes":
-        """No network deeper than `layers`."""
-        return replace(
-            self,
-            transformer=replace(self.transformer, layers=min(layers, self.transformer.layers)),
-            text=replace(self.text, layers=min(layers, self.text.layers)),
-            image=replace(self.image, layers=min(layers + 1, self.image.layers)),
-            vae=replace(self.vae, residual_blocks=min(layers, self.vae.residual_blocks)),
-        )
+    def cut(self, layers: int | None) -> Self:
+        image = replace(self.image, layers=min(layers + 1, self.image.layers)) if layers else self.image
+        return replace(super().cut(layers), image=image)
 
 
 def read_sizes(head: Section, shapes: Shapes) -> Sizes:
@@ -80,8 +65,7 @@ def read_sizes(head: Section, shapes: Shapes) -> Sizes:
         ffn_dim=config.count("ffn_dim"),
         layers=config.count("num_layers"),
         heads=config.count("num_heads"),
-        in_channels=config.count("in_dim"),
-        out_channels=config.count("out_dim"),
+        conditioned=config.get("concat_first_frame_latent", bool, True),
         freq_dim=config.count("freq_dim", 256),
         eps=config.get("eps", float, 1e-6),
         action_dim=width(r"model\.action_decoder\.layer2", -1, config.count("action_dim", 32)),
@@ -111,17 +95,16 @@ def read_sizes(head: Section, shapes: Shapes) -> Sizes:
     )
 
     kind = head["vae_cfg"].target
-    if kind not in ("WanVideoVAE", "WanVideoVAE38"):
+    if kind not in LATENT_STATISTICS:
         head["vae_cfg"].fail("_target_", f"names {kind}; only WanVideoVAE and WanVideoVAE38 are supported")
     wan22 = kind == "WanVideoVAE38"
     vae = VaeSizes(
-        wan22,
+        *LATENT_STATISTICS[kind],
         dim=width(r"vae\.model\.encoder\.(conv1|downsamples\.0\.)", 0, 160 if wan22 else 96),
         decoder_dim=width(r"vae\.model\.decoder\.head\.0\.gamma", 0, 256 if wan22 else 96),
     )
 
-    conditioned = config.get("concat_first_frame_latent", bool, True)
-    channels = (2 * vae.channels + 4 if conditioned else vae.channels, vae.channels)
-    if (transformer.in_channels, transformer.out_channels) != channels:
-        raise StartupError(f"{config.file}: in_dim and out_dim must be {channels[0]} and {channels[1]} with {kind}")
-    return Sizes(transformer, text, image, vae)
+    sizes = Sizes(transformer, text, vae, image)
+    if (config.count("in_dim"), config.count("out_dim")) != (sizes.in_channels, vae.channels):
+        config.fail("in_dim", f"and out_dim must be {sizes.in_channels} and {vae.channels} with {kind}")
+    return sizes

@@ -9,15 +9,16 @@ from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
 from dreamserve_dreamzero.checkpoint.lora import Deltas, check_deltas, split_lora
-from dreamserve_dreamzero.checkpoint.settings import Settings, head_of, read_config
+from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
 from dreamserve_dreamzero.checkpoint.weights import PREFIX, checkpoint_tensors, is_plain_wan, wan_tensors
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
-from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers, outline
-from dreamserve_dreamzero.robot.cameras import known_layout, layout_is_a_guess
+from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_layers
+from dreamserve_dreamzero.robot.cameras import Cameras
 from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
 from dreamserve_dreamzero.window import Window, read_window
-from dreamserve_wan.prompts import Tokenize, find_tokenizer, load_tokenizer, word_hasher
+from dreamserve_wan.prompts import Tokenize, choose_tokenizer
+from dreamserve_wan.section import Section
 from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
         assumptions = ("There are no shards to read, so the standard Wan, UMT5 and CLIP sizes are assumed.",)
 
     sizes = read_sizes(settings.head, {name: stored.shape for name, stored in tensors.items()})
-    network = outline(sizes)
+    network = Network.outline(sizes)
     for deltas in merged:
         check_deltas(checkpoint.name, deltas, network.shapes)
     if tensors:
@@ -70,7 +71,7 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
     variants: dict[Adapter, Variant] = {None: Variant(embodiment, read_window(settings, sizes, embodiment))}
     for name, own in zip(adapters, adapter_embodiments, strict=True):
         variants[name] = _read_adapter(adapters[name], adapter_settings[name], own, network, variants[None].window)
-        if any(merged) and not _is_adapter_only(adapter_settings[name]):
+        if any(merged) and not adapter_settings[name].is_adapter_only:
             raise StartupError(
                 f"{adapters[name].name} is a full save, and would be stacked on the LoRA of {checkpoint.name}; "
                 "serve their base, with each as an --adapter"
@@ -78,13 +79,8 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
         named = adapter_settings[name].training.get("pretrained_model_path", str, "")
         if _title(named) not in checkpoint.titles:
             _check_other_base(adapters[name], named, checkpoint)
-    if options.dry:
-        tokenize = word_hasher(sizes.text.vocab)
-    else:
-        tokenize = load_tokenizer(find_tokenizer(options.tokenizer, sources), sizes.text.vocab)
-    return ModelSpec(
-        sizes.cut(options.layers) if options.layers else sizes, tensors, merged, variants, tokenize, assumptions
-    )
+    tokenize = choose_tokenizer(options, sources, sizes.text.vocab)
+    return ModelSpec(sizes.cut(options.layers), tensors, merged, variants, tokenize, assumptions)
 
 
 def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> list[Embodiment]:
@@ -100,30 +96,19 @@ def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> li
     if options.prompt_template and len(set(unknown)) > 1:
         raise StartupError(f"{' and '.join(sorted(set(unknown)))} each need a prompt_template; serve them apart")
     robots = list(zip(all_settings, names, strict=True))
-    guessed = [name for settings, name in robots if layout_is_a_guess(settings, name)]
+    guessed = [name for settings, name in robots if Cameras(settings, name).layout_is_a_guess]
     if options.layout and len(set(guessed)) > 1:
         raise StartupError(f"{' and '.join(sorted(set(guessed)))} each need a --layout; serve them apart")
-    laid_out = (guessed or [name for settings, name in robots if known_layout(settings, name) != "grid"] or names)[0]
-    return [
-        read_embodiment(
-            settings,
-            name,
-            options.prompt_template if name == templated else None,
-            options.layout if name == laid_out else None,
-        )
-        for settings, name in robots
-    ]
-
-
-def _is_adapter_only(settings: Settings) -> bool:
-    return settings.training.get("save_lora_only", bool, False)
+    not_nvidias = [name for settings, name in robots if Cameras(settings, name).known_layout != "grid"]
+    templates, layouts = {templated: options.prompt_template}, {(guessed or not_nvidias or names)[0]: options.layout}
+    return [read_embodiment(settings, name, templates.get(name), layouts.get(name)) for settings, name in robots]
 
 
 def _gather_tensors(
     checkpoint: Checkpoint, settings: Settings, base_option: str | None
 ) -> tuple[list[Checkpoint], Tensors, tuple[Deltas, ...]]:
     own, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
-    if not _is_adapter_only(settings):
+    if not settings.is_adapter_only:
         if base_option:
             raise StartupError(f"{checkpoint.name} holds all its weights, so --base would have no effect; leave it out")
         return [checkpoint], own, (deltas,)
@@ -133,7 +118,8 @@ def _gather_tensors(
     if is_plain_wan(base):
         return [checkpoint, base], wan_tensors(base, settings.wan22) | own, (deltas,)
     # A base gives only weights, so it needs no experiment_cfg: merge scripts write none.
-    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), head_of(read_config(base)))
+    head = Section.read(base, "config.json")["action_head_cfg"]["config"]
+    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), head)
     if not any(name.startswith(("text_encoder.", "vae.")) for name in inherited):  # frozen, so no adapter has them
         raise StartupError(f"the base {base.name} is itself only an adapter; give --base a full checkpoint")
     # The robot's layers go with its statistics, so an adapter that lacks one must not get the base's.
@@ -184,7 +170,7 @@ def _read_adapter(
     if not deltas:
         raise StartupError(f"{checkpoint.name} has no LoRA tensors; serve it as the model instead of with --adapter")
     expected = network.shapes
-    adaptable = {f"{name}.weight" for _, names in linear_layers(network.transformer) for name in names}
+    adaptable = {name for _, names in linear_layers(network.transformer) for name in names}
     check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
     present = {name: shape for name, shape in expected.items() if name in tensors or is_robot_tensor(name)}
     check_tensors(checkpoint.name, tensors, present, network.unused(), PREFIX)

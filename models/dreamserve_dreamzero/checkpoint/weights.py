@@ -13,9 +13,7 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> Tensors:
     """By their names without PREFIX and PEFT's wrappers."""
     tensors: Tensors = {}
     for stored_name, stored in sharded_tensors(checkpoint, "model").items():
-        name = (
-            stored_name.removeprefix(PREFIX).replace("model.base_model.model.", "model.").replace(".base_layer.", ".")
-        )
+        name = stored_name.removeprefix(PREFIX).replace(".base_model.model.", ".").replace(".base_layer.", ".")
         if name in tensors:
             raise StartupError(f"{checkpoint.name} has {PREFIX}{name} under two names")
         tensors[name] = stored
@@ -41,9 +39,8 @@ def is_plain_wan(checkpoint: Checkpoint) -> bool:
 
 def wan_tensors(checkpoint: Checkpoint, wan22: bool) -> Tensors:
     """A Wan folder's tensors, under the names that they have in DreamZero."""
-    tensors = {
-        f"model.{name}": stored for name, stored in sharded_tensors(checkpoint, "diffusion_pytorch_model").items()
-    }
+    own = sharded_tensors(checkpoint, "diffusion_pytorch_model")
+    tensors = {f"model.{name}": stored for name, stored in own.items()}
     if not any(name.startswith("model.img_emb.") for name in tensors):
         raise StartupError(
             f"{checkpoint.name} has no image layers (img_emb), as is the case for Wan2.2. Training made them at random "

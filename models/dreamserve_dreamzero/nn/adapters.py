@@ -1,7 +1,7 @@
 """Several fine-tunes on one copy of the base: each brings its low-rank factors and its robot's layers."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -12,19 +12,8 @@ from dreamserve_dreamzero.checkpoint.spec import Variant
 from dreamserve_dreamzero.checkpoint.weights import PREFIX
 from dreamserve_dreamzero.nn.network import linear_layers, robot_slots
 from dreamserve_dreamzero.nn.transformer import Transformer
-from dreamserve_wan.loader import Reader, fill, parameter_bytes
+from dreamserve_wan.loader import Reader, parameter_bytes
 from dreamserve_wan.quantization.linears import AnyLinear
-
-
-def _adapted_layers(
-    transformer: Transformer, variants: Mapping[Adapter, Variant]
-) -> Iterator[tuple[str, list[str], int]]:
-    """Each layer that an adapter changes: its path, the weights that make up its rows, and the rank for each."""
-    for path, names in list(linear_layers(transformer)):
-        weights = [f"{name}.weight" for name in names]
-        ranks = [v.deltas[w].down.shape[0] for v in variants.values() for w in weights if w in v.deltas]
-        if ranks:
-            yield path, weights, -(-max(ranks) // 8) * 8  # fast kernels want multiples of 8
 
 
 class Adapters:
@@ -35,12 +24,14 @@ class Adapters:
         self._robots = {name: copy.deepcopy(transformer.robot) if name else transformer.robot for name in variants}
         self._layers: list[tuple[LoraLinear, list[str]]] = []
         self._active: Adapter = None
-        for path, weights, rank in _adapted_layers(transformer, variants):
+        for path, weights in linear_layers(transformer):
+            if not (ranks := [v.deltas[w].down.shape[0] for v in variants.values() for w in weights if w in v.deltas]):
+                continue
             base = transformer.get_submodule(path)
             assert isinstance(base, AnyLinear)
             outputs, inputs = base.out_features, base.in_features
             zeros = transformer.head_modulation.new_zeros
-            rank *= len(weights)
+            rank = -(-max(ranks) // 8) * 8 * len(weights)  # fast kernels want multiples of 8
             layer = LoraLinear(base, zeros(len(variants), rank, inputs), zeros(len(variants), outputs, rank))
             transformer.set_submodule(path, layer)
             self._layers.append((layer, weights))
@@ -53,7 +44,7 @@ class Adapters:
     def load(self, name: str, reader: Reader, base_digests: Mapping[str, str], device: torch.device) -> None:
         variant, index = self._variants[name], list(self._variants).index(name)
         slots = dict(robot_slots(self._robots[name]))
-        fill(slots, variant.tensors, reader)
+        reader.fill(slots, variant.tensors)
         for layer, weights in self._layers:
             # A fused layer's factors are block-diagonal: each of its parts has its own share of the rank.
             downs, ups = layer.downs[index].chunk(len(weights)), layer.ups[index].chunk(len(weights))

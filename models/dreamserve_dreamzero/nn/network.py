@@ -2,58 +2,46 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
 
 import torch
 from torch import nn
 
-from dreamserve_dreamzero.checkpoint.sizes import Sizes
-from dreamserve_dreamzero.constants import LATENT_MEAN, LATENT_STD
 from dreamserve_dreamzero.nn.image_encoder import ImageEncoder
 from dreamserve_dreamzero.nn.transformer import RobotLayers, Transformer
 from dreamserve_wan.loader import Slot, plain_slot, rename
-from dreamserve_wan.quantization.linears import AnyLinear, quantize_linears, weight_slot
-from dreamserve_wan.text import TextEncoder
-from dreamserve_wan.vae import Vae
+from dreamserve_wan.network import WanNetwork, stored_layers, transformer_slots
+from dreamserve_wan.quantization.linears import AnyLinear
 
-KEPT_IN_FP8 = ("self_attn.qkv",)  # under nvfp4, as in DreamZero's paper
+_TRANSFORMER_NAMES = {
+    r"^image_embedding": "img_emb.proj",
+    r"^head\.": "head.head.",
+    r"^head_mod": "head.mod",
+    r"^": "model.",
+}
 
 
-class Network(nn.Module):
-    """Built on the meta device, so that it costs no memory until `allocate`."""
+class Network(WanNetwork):
+    kept_in_fp8 = ("self_attn.qkv",)  # as in DreamZero's paper
 
-    def __init__(self, sizes: Sizes, dtype: torch.dtype, precision: str = "") -> None:
-        super().__init__()
-        self.sizes = sizes
-        with torch.device("meta"):
-            self.transformer = Transformer(sizes)
-            self.text = TextEncoder(sizes.text)
-            self.image = ImageEncoder(sizes.image)
-            self.vae = Vae(sizes.vae)
-        self.to(dtype).eval().requires_grad_(False)
-        quantize_linears(self.transformer.blocks, precision, KEPT_IN_FP8)
+    def build(self) -> None:
+        self.transformer, self.image = Transformer(self.sizes), ImageEncoder(self.sizes.image)
 
     def allocate(self, device: torch.device, text_device: torch.device) -> None:
-        self.text.to_empty(device=text_device)
-        for part in (self.transformer, self.image, self.vae):
-            part.to_empty(device=device)
+        super().allocate(device, text_device)
         self.image.place_constants(device)
-        channels = self.sizes.vae.channels
-        self.vae.place_constants(LATENT_MEAN[channels], LATENT_STD[channels], device)
 
-    def slots(self) -> dict[str, "Slot"]:
-        """By the checkpoint's names, less their `action_head.`."""
+    def slots(self) -> dict[str, Slot]:
+        """Less their `action_head.`."""
+        slots = dict(transformer_slots(_shared_modules(self.transformer)))
+        as_convolution = (self.sizes.transformer.dim, self.sizes.in_channels, 1, 2, 2)
+        slots["patch_embedding.weight"] = plain_slot(self.transformer.patch_embedding.weight, as_convolution)
         return {
-            **dict(_transformer_slots(self.transformer)),
+            **{rename(name, _TRANSFORMER_NAMES): slot for name, slot in slots.items()},
             **dict(robot_slots(self.transformer.robot)),
             **dict(_renamed("text_encoder.", self.text.umt5, _TEXT_NAMES)),
             **dict(_image_slots(self.image.clip)),
             **dict(_renamed("vae.model.", self.vae.wan, _vae_names(self.sizes.vae.wan22))),
         }
-
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: slot.shape for name, slot in self.slots().items()}
 
     def unused(self) -> re.Pattern[str]:
         """The tensors that a checkpoint has and inference does not use."""
@@ -61,45 +49,19 @@ class Network(nn.Module):
         return re.compile(rf"image_encoder\.model\.(log_scale$|visual\.(head$|post_norm\.|transformer\.{last}\.))")
 
 
-@lru_cache(maxsize=8)
-def outline(sizes: Sizes, dtype: torch.dtype = torch.bfloat16, precision: str = "") -> Network:
-    """A network that is never allocated or changed, to read shapes and sizes from."""
-    return Network(sizes, dtype, precision)
-
-
 def _renamed(prefix: str, module: nn.Module, rules: dict[str, str]) -> Iterator[tuple[str, Slot]]:
     return ((prefix + rename(name, rules), plain_slot(parameter)) for name, parameter in module.named_parameters())
 
 
-_FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "kv_img": ("k_img", "v_img")}
-_TRANSFORMER_NAMES = {r"^image_embedding": "img_emb.proj", r"^head\.": "head.head.", r"^head_mod": "head.mod"}
+def _shared_modules(transformer: Transformer) -> dict[str, nn.Module]:
+    return {path: module for path, module in transformer.named_modules() if not path.startswith("robot.")}
 
 
 def linear_layers(transformer: Transformer) -> Iterator[tuple[str, list[str]]]:
-    """The path of each linear layer outside the robot's, with the checkpoint's layers that make up its rows."""
-    for path, module in transformer.named_modules():
-        if isinstance(module, AnyLinear) and not path.startswith("robot."):
-            parent, dot, leaf = path.rpartition(".")
-            names = [f"{parent}{dot}{part}." for part in _FUSED.get(leaf, (leaf,))]
-            yield path, ["model." + rename(name, _TRANSFORMER_NAMES)[:-1] for name in names]
-
-
-def _transformer_slots(transformer: Transformer) -> Iterator[tuple[str, Slot]]:
-    linears = dict(linear_layers(transformer))
-    for path, names in linears.items():
-        layer = transformer.get_submodule(path)
-        assert isinstance(layer, AnyLinear)
-        for part, name in enumerate(names):
-            yield f"{name}.bias", plain_slot(layer.bias.chunk(len(names))[part])
-            if layer is transformer.patch_embedding:  # stored as a convolution
-                shape = (layer.out_features, transformer.sizes.in_channels, 1, 2, 2)
-                yield f"{name}.weight", plain_slot(transformer.patch_embedding.weight, shape)
-            else:
-                yield f"{name}.weight", weight_slot(layer, part, len(names))
-    for name, parameter in transformer.named_parameters():
-        if name.rpartition(".")[0] not in linears and not name.startswith("robot."):
-            stored = (1, *parameter.shape) if name.endswith("modulation") else None
-            yield "model." + rename(name, _TRANSFORMER_NAMES), plain_slot(parameter, stored)
+    """The path of each linear layer outside the robot's, with the checkpoint's weights that make up its rows."""
+    for path, module in _shared_modules(transformer).items():
+        if isinstance(module, AnyLinear):
+            yield path, [rename(f"{name}.weight", _TRANSFORMER_NAMES) for name in stored_layers(path)]
 
 
 _ROBOT_NAMES = {

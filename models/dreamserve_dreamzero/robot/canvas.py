@@ -48,12 +48,9 @@ class Layout:
             return f"{cameras[0]} alone"
         if self.row:
             return f"a row, from the left: {', '.join(cameras)}"
-        if self.wide_wrist:
-            places = zip(cameras, ("bottom left", "bottom right", "across the top"), strict=True)
-        else:
-            corners = ("top left", "bottom left", "top right", "bottom right")
-            places = zip([*cameras, *["black"] * (4 - self.views)], corners, strict=True)
-        return f"a 2x2 grid: {', '.join(f'{camera} {place}' for camera, place in places)}"
+        corners = ("top left", "bottom left", "top right", "bottom right")
+        places = ("bottom left", "bottom right", "across the top") if self.wide_wrist else corners
+        return "a 2x2 grid: " + ", ".join(map("{} {}".format, [*cameras, "black", "black"], places))
 
     def paint(self, views: Sequence[np.ndarray], map: Callable[..., Iterable[None]] = map) -> np.ndarray:
         """(T, H, W, 3) uint8 per view -> (T, 3, canvas height, canvas width) uint8."""

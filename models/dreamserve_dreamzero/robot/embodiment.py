@@ -1,18 +1,19 @@
 """A robot as the training configuration describes it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from dreamserve.errors import StartupError
+from dreamserve.policy import View
 from dreamserve.robot import ActionField, Observation, Robot, StateField
-from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Settings
+from dreamserve_dreamzero.checkpoint.settings import WRITE_A_CONF, Settings, Transforms
 from dreamserve_dreamzero.constants import PROMPT_TEMPLATES, RLINF_TAGS
-from dreamserve_dreamzero.robot.cameras import read_cameras
+from dreamserve_dreamzero.robot.cameras import Cameras
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL, Layout, frame_offsets
 from dreamserve_dreamzero.robot.droid import with_droid_keys
 from dreamserve_dreamzero.robot.normalization import MODES, Normalizer
-from dreamserve_dreamzero.robot.transforms import Transforms
 from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import TEXT_ROWS
 
@@ -25,6 +26,19 @@ class Embodiment:
     state: tuple[Normalizer, ...]  # in the order of robot.state
     actions: tuple[Normalizer, ...]  # in the order of robot.actions
     relative: tuple[bool, ...]  # per action field: whether it is an offset from its state
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return tuple(View(camera.key, *box) for camera, box in zip(self.robot.cameras, self.layout.boxes, strict=True))
+
+    def describe(self, encoded_size: tuple[int, int]) -> Iterator[str]:
+        """What to check before a real arm moves."""
+        size = ", resized to ".join(dict.fromkeys("{}x{}".format(*size) for size in (self.layout.size, encoded_size)))
+        yield f"the canvas ({size}) is {self.layout.describe([camera.key for camera in self.robot.cameras])}"
+        for field, normalizer, relative in zip(self.robot.actions, self.actions, self.relative, strict=True):
+            low, high = (normalizer.inverse(np.full(field.width, end)).round(4).tolist() for end in (-1.0, 1.0))
+            kind = "added to the state" if relative else "absolute"
+            yield f"{field.name} ({kind}) is scaled to {low} .. {high}, and not clipped"
 
     def raw_state(self, observation: Observation) -> np.ndarray:
         return np.concatenate([observation.state[field.key] for field in self.robot.state])
@@ -70,20 +84,14 @@ def read_embodiment(settings: Settings, name: str, template: str | None, layout_
         applies_to = transform.get("apply_to", list)
         modes |= {k: mode for k, mode in transform.get("normalization_modes", dict, {}).items() if k in applies_to}
 
-    cameras, layout = read_cameras(settings, name, layout_name)
+    cameras, layout = Cameras(settings, name).read(layout_name)
     state_keys, action_keys = transforms.keys("state"), transforms.keys("action")
     state = tuple(StateField(key, *_statistics(metadata, key, ("min", "max"))) for key in state_keys)
     action_normalizers = tuple(_read_normalizer(metadata, key, modes, training) for key in action_keys)
 
     state_widths = {field.key: field.width for field in state}
-    offsets = []
-    if training.get("relative_action", bool, False):
-        # Without a list, training makes up its own, and NVIDIA's server then sends offsets as if they were positions.
-        if "relative_action_keys" not in training:
-            training.fail(
-                "relative_action_keys", "is not set, though relative_action is; list the keys trained as offsets"
-            )
-        offsets = training.get("relative_action_keys", list)
+    # It has no default: training makes up its own list, and NVIDIA's server then sends offsets as positions.
+    offsets = training.get("relative_action_keys", list) if training.get("relative_action", bool, False) else []
     actions = []
     for key, normalizer in zip(action_keys, action_normalizers, strict=True):
         short = key.removeprefix("action.")

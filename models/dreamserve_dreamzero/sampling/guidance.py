@@ -11,10 +11,12 @@ _FIRST, _SECOND = slice(0, 1), slice(1, 2)
 
 
 class Guidance:
-    """Both branches in one pass."""
+    """Both branches in one pass, or for the benchmark's baseline, one after the other."""
 
     held: tuple[int, ...] = (0, 1)  # the branches that this device runs
-    batches: tuple[slice, ...] = (slice(0, 2),)  # the rows of each pass
+
+    def __init__(self, together: bool = True) -> None:
+        self.batches = [slice(0, 2)] if together else [_FIRST, _SECOND]  # the rows of each pass
 
     def both(self, run: Pass) -> Tensor:
         return torch.cat([run(rows) for rows in self.batches])
@@ -28,19 +30,11 @@ class Guidance:
         return run(_FIRST)[0]
 
 
-class SequentialGuidance(Guidance):
-    """One branch after the other: the benchmark's baseline."""
-
-    batches = (_FIRST, _SECOND)
-
-
 class SplitGuidance(Guidance):
     """One branch on each of two ranks. Both advance the same solver, so only the flows cross between them."""
 
-    batches = (_FIRST,)
-
     def __init__(self, rank: int) -> None:
-        self.held = (rank,)
+        self.held, self.batches = (rank,), [_FIRST]
 
     def both(self, run: Pass) -> Tensor:
         mine = run(_FIRST)

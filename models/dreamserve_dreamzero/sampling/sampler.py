@@ -8,23 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dreamserve.policy import Request
 from dreamserve_dreamzero.sampling.guidance import Guidance
-from dreamserve_dreamzero.sampling.schedule import SOLVER_STEPS, Schedule, adaptive_skip
+from dreamserve_dreamzero.sampling.schedule import SOLVER_STEPS, adaptive_skip
 from dreamserve_dreamzero.sampling.solver import Solver
 
+Pair = tuple[Tensor, Tensor]  # video and actions
 # (solver step, noisy video, noisy actions, rows of branches) -> the flows of video and actions, (rows, ...)
-Predict = Callable[[int, Tensor, Tensor, slice], tuple[Tensor, Tensor]]
+Predict = Callable[[int, Tensor, Tensor, slice], Pair]
 
 
-def denoise(
-    predict: Predict,
-    guidance: Guidance,
-    noise: tuple[Tensor, Tensor],
-    schedule: Schedule,
-    scale: float,
-    want_video: bool,
-) -> tuple[Tensor, Tensor]:
+def denoise(predict: Predict, guidance: Guidance, noise: Pair, request: Request) -> Pair:
     """From noise to (video latents, normalised actions) in float32. The video is right only if it is wanted."""
+    schedule, scale = request.sampling["steps"], request.sampling["guidance_scale"]
     shapes = [part.shape for part in noise]
     lengths = [math.prod(shape) for shape in shapes]
     video = slice(lengths[0])
@@ -32,7 +28,7 @@ def denoise(
     # Video and actions follow the same schedule, so one solver carries both as one vector.
     solver = Solver(torch.cat([part.flatten() for part in noise]).float())
 
-    def unpack() -> tuple[Tensor, Tensor]:
+    def unpack() -> Pair:
         latents, actions = solver.sample.split(lengths)
         return latents.view(shapes[0]), actions.view(shapes[1])
 
@@ -52,7 +48,7 @@ def denoise(
             # Only the video needs the negative branch, and at a scale of 1 that cancels.
             if scale != 1 and step < max(due):
                 flow = guide(guidance.both(this_pass))
-            elif scale != 1 and want_video:
+            elif scale != 1 and request.return_video:
                 flow = guide(guidance.apart(this_pass))
             elif (positive := guidance.positive(this_pass)) is not None:
                 flow = positive

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from dreamserve.errors import StartupError, one_line
 
 log = logging.getLogger(__name__)
 
-Kind = TypeVar("Kind", bound=Hashable)
+Scramble = Callable[[Any, int], list[Tensor]]  # seeds the inputs and outputs of a kind of pass, and gives the outputs
 
 
 def can_capture(device: torch.device) -> bool:
@@ -42,24 +42,18 @@ def record(run: Callable[[], None], sibling: Any) -> Any:
     return graph
 
 
-class Graphs(Generic[Kind]):
+class Graphs:
     def __init__(self) -> None:
-        self._graphs: dict[Kind, Any] = {}
+        self._graphs: dict[Hashable, Any] = {}
         self._pool_address = 0
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def capture(
-        self,
-        kinds: Iterable[Kind],
-        pool: Tensor,
-        run: Callable[[Kind], None],
-        scramble: Callable[[Kind, int], list[Tensor]],
-    ) -> None:
-        """All of them, or with a warning none. `scramble` seeds a pass's inputs and outputs, and gives the outputs."""
+    def capture(self, kinds: Iterable[Hashable], pool: Tensor, run: Callable[[Any], None], scramble: Scramble) -> None:
+        """All of them, or with a warning none."""
         self._graphs, self._pool_address = {}, pool.data_ptr()
-        graphs: dict[Kind, Any] = {}
+        graphs: dict[Hashable, Any] = {}
         try:
             for kind in kinds:
                 plain = partial(run, kind)
@@ -81,7 +75,7 @@ class Graphs(Generic[Kind]):
         else:
             self._graphs = graphs
 
-    def replay(self, kind: Kind, pool: Tensor) -> bool:
+    def replay(self, kind: Hashable, pool: Tensor) -> bool:
         """False if there is no graph of this kind for this pool."""
         found = kind in self._graphs and pool.data_ptr() == self._pool_address
         if found:

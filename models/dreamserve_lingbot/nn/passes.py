@@ -9,12 +9,33 @@ from torch import Tensor
 
 from dreamserve_lingbot.cache import BRANCHES, Cache, CacheLayout
 from dreamserve_lingbot.nn.graphs import Graphs
-from dreamserve_lingbot.nn.positions import Positions
-from dreamserve_lingbot.nn.transformer import Context, Modality, Transformer
-from dreamserve_wan.attention import preferring
-from dreamserve_wan.history import History
-from dreamserve_wan.layers import Rotary
+from dreamserve_lingbot.nn.transformer import Modality, Transformer
+from dreamserve_lingbot.robot.embodiment import Embodiment
+from dreamserve_wan.attention import History, preferring
+from dreamserve_wan.layers import Rotary, angles, rotary_table, wants_pairs_apart
 from dreamserve_wan.sizes import TEXT_ROWS
+from dreamserve_wan.transformer import Context, run_layers
+
+
+class Positions:
+    """Rotary angles. Positions never restart, so they are worked out on the device for each chunk."""
+
+    def __init__(self, embodiment: Embodiment, head_width: int, device: torch.device) -> None:
+        self._frames, side = embodiment.frames, head_width // 3
+        self._apart = wants_pairs_apart(device)
+        height, width = embodiment.latent_size
+        video = torch.cartesian_prod(*map(torch.arange, (self._frames, height // 2, width // 2))).float()
+        actions = torch.full((embodiment.action_tokens, 3), -1.0)
+        within_frame = torch.arange(1, embodiment.actions_per_frame + 1) / (embodiment.actions_per_frame + 1)
+        actions[:, 0] = (torch.arange(self._frames)[:, None] + within_frame).flatten()
+        frame, row, column = torch.cat([video, actions]).T
+        self._frame = frame[:, None].contiguous().to(device)
+        self._frequencies = angles(torch.ones(1), head_width - 2 * side).to(device)
+        self._place = torch.cat([angles(row, side), angles(column, side)], -1).to(device)
+
+    def table(self, chunk: int) -> Tensor:
+        """For its video and then its actions."""
+        return rotary_table((self._frame + chunk * self._frames) * self._frequencies, self._place, apart=self._apart)
 
 
 class Pass(NamedTuple):
@@ -42,11 +63,11 @@ class Passes:
         """`attention` names the kernel for each modality."""
         self._attention = attention
         self._transformer, self._layout, sizes, embodiment = transformer, layout, layout.sizes, layout.embodiment
-        like = transformer.scale_shift_table
+        like = transformer.modulation
         self._positions = Positions(embodiment, sizes.dim // sizes.heads, like.device)
         self._rows = {"video": slice(embodiment.video_tokens), "actions": slice(embodiment.video_tokens, None)}
         self._context = [Context(*like.new_zeros(2, BRANCHES, TEXT_ROWS, sizes.dim)) for _ in transformer.layers]
-        self.graphs: Graphs[Pass] = Graphs()
+        self.graphs = Graphs()
 
         def buffers(name: str, modality: Modality, tokens: int) -> _Buffers:
             clean = modality.embed_times(modality.sinusoids(torch.zeros(1)).to(like.device))[0]
@@ -61,7 +82,10 @@ class Passes:
         }
 
     def set_text(self, text: Tensor) -> None:
-        self._transformer.project_text(text, self._context)
+        """(B, 512, text width)."""
+        embedded = self._transformer.text_embedder(text)
+        for layer, context in zip(self._transformer.layers, self._context, strict=True):
+            torch._foreach_copy_([context.keys, context.values], layer.cross_attn.project(embedded))
 
     def set_chunk(self, chunk: int) -> None:
         table = self._positions.table(chunk)
@@ -103,7 +127,8 @@ class Passes:
             """Gives the pass other inputs, and returns what it writes."""
             buffers, written = self._buffers[kind.modality], cache.place(kind.place)
             generator = torch.Generator(buffers.tokens.device).manual_seed(seed)
-            for tensor in (buffers.tokens, buffers.time, buffers.flows, *self._context[0], *written):
+            text = self._context[0]
+            for tensor in (buffers.tokens, buffers.time, buffers.flows, text.keys, text.values, *written):
                 tensor.normal_(std=0.5, generator=generator)
             self.set_chunk(seed)
             return [buffers.flows, *written]
@@ -114,16 +139,10 @@ class Passes:
     def _forward(self, kind: Pass, cache: Cache) -> None:
         buffers, embodiment, rows = self._buffers[kind.modality], self._layout.embodiment, slice(kind.branches)
         before = kind.place * embodiment.chunk_tokens + (self._rows[kind.modality].start or 0)
+        following = embodiment.action_tokens if kind.sees_evicted else 0
+        history, time = History(cache.places, BRANCHES, rows, before, kind.commit, following), buffers.time
         with preferring(self._attention[kind.modality]):
-            flows = self._transformer(
-                buffers.layers,
-                buffers.tokens,
-                buffers.time,
-                Rotary(*buffers.rotary),
-                [Context(keys[rows], values[rows]) for keys, values in self._context],
-                History(cache.places, BRANCHES, rows, before),
-                following=embodiment.action_tokens if kind.sees_evicted else 0,
-                commit=kind.commit,
-            )
-        if flows is not None:
-            buffers.flows[rows] = flows
+            tokens = buffers.layers.embed(buffers.tokens)
+            x = run_layers(self._transformer.blocks, tokens, time[:6], Rotary(*buffers.rotary), self._context, history)
+        if not kind.commit:
+            buffers.flows[rows] = self._transformer.flows(buffers.layers, x, time[6])

@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from dreamserve.errors import StartupError
+from dreamserve.loading.settings_file import read_settings_file
 from dreamserve.policy import View
 from dreamserve.robot import ActionField, Camera, CommitShape, Robot
 from dreamserve_wan.section import Section
@@ -16,6 +19,8 @@ PICTURES_PER_FRAME = 4
 STRIDE = 16  # pixels per latent
 MAX_CHUNKS = 1000  # a rebuild replays them all
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
+_EXPECTED = f"one of {', '.join(PRESETS)}, or a JSON or YAML file with the settings that it was trained with"
 
 
 @dataclass(frozen=True)
@@ -159,3 +164,12 @@ def _read_tiles(settings: Section) -> tuple[View, ...]:
                 f"multiple of {2 * STRIDE}",
             )
     return tuple(tiles)
+
+
+def read_settings(embodiment: str | None) -> tuple[str, Section]:
+    """The robot's name, and its settings."""
+    if embodiment is None:
+        raise StartupError(f"a LingBot-VA checkpoint does not say which robot it is for; give --embodiment {_EXPECTED}")
+    if not (path := PRESETS.get(embodiment, Path(embodiment).expanduser())).exists():
+        raise StartupError(f"--embodiment {embodiment} does not exist; expected {_EXPECTED}")
+    return path.stem, Section(read_settings_file(path), embodiment)

@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamserve.choices import choose_once
 from dreamserve.errors import StartupError, one_line
 from dreamserve.policy import Placement
 from dreamserve_wan.quantization import fp8
 from dreamserve_wan.quantization.base import QuantizedLinear
 from dreamserve_wan.quantization.linears import QUANTIZED
-from dreamserve_wan.timing import clearly_fastest, gpu_name, median_seconds
+from dreamserve_wan.timing import choose_fastest, gpu_name, median_seconds
 
 log = logging.getLogger(__name__)
 
@@ -49,17 +48,18 @@ def tune_linears(module: nn.Module, rows: Sequence[int], placement: Placement) -
         raise StartupError(f"nvfp4 {fault}; {remedy}")
     kernels = _working_fp8_kernels(in_fp8, counts, device)
     kernel = kernels[0]
-    if name and in_fp8 and len(kernels) > 1:
-        kernel = _fastest_fp8_kernel(name, in_fp8, device, kernels)
+    if name and in_fp8:
+        kernel = choose_fastest(f"fp8 on {name}, {_describe(in_fp8)}", kernels, partial(_seconds, in_fp8, device))
     for layer in layers:
         if isinstance(layer, fp8.Fp8Linear):
             layer.kernel = kernel
 
+    question = f"{placement.precision} ({kernel}) or bfloat16 on {name}, {_describe(products)}"
     if not name:
         slow = "on a CPU, where it only shows what the precision does to the actions"
     elif not placement.compile:
         slow = "unless it is compiled; leave out --compile false"
-    elif not _beats_bfloat16(name, products, placement, kernel):
+    elif choose_fastest(question, ["bfloat16", kernel], partial(_seconds, products, device)) == "bfloat16":
         slow = f"on {name}; it saves memory, and otherwise --dtype bfloat16 is the more accurate"
     else:
         slow = ""
@@ -100,33 +100,17 @@ def _is_right(layer: QuantizedLinear, x: Tensor, weight: Tensor) -> bool:
     return bool(((layer(x) - expected).abs() <= _TOLERANCE * (expected.abs() + usual)).all())
 
 
-def _fastest_fp8_kernel(name: str, products: list[_Product], device: torch.device, kernels: list[str]) -> str:
-    def measure() -> str:
-        return clearly_fastest({kernel: _quantized_seconds(products, device, kernel) for kernel in kernels})
-
-    return choose_once(f"fp8 on {name}, {_describe(products)}", kernels, measure)
-
-
-def _beats_bfloat16(name: str, products: list[_Product], placement: Placement, kernel: str) -> bool:
-    device, precision = placement.device, placement.precision
-
-    def measure() -> str:
-        plain = sum(median_seconds(partial(F.linear, *_operands(product, device)), device) for product in products)
-        return clearly_fastest({"bfloat16": plain, precision: _quantized_seconds(products, device, kernel)})
-
-    question = f"{precision} ({kernel}) or bfloat16 on {name}, {_describe(products)}"
-    return choose_once(question, [precision, "bfloat16"], measure) == precision
-
-
 def _describe(products: list[_Product]) -> str:
     return f"{products[0].rows} rows of " + ", ".join(f"{product.inputs} to {product.outputs}" for product in products)
 
 
-def _quantized_seconds(products: list[_Product], device: torch.device, kernel: str) -> float:
+def _seconds(products: list[_Product], device: torch.device, kernel: str) -> float:
+    """`kernel` is one of FP8's, or "bfloat16"."""
     total = 0.0
     for product in products:
         x, weight = _operands(product, device)
-        total += median_seconds(_layer(product, weight, kernel).bare_product(x), device)
+        run = partial(F.linear, x, weight) if kernel == "bfloat16" else _layer(product, weight, kernel).bare_product(x)
+        total += median_seconds(run, device)
     return total
 
 
