@@ -12,7 +12,7 @@ TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
 TOO_OLD := dreamserve needs Python 3.11 or 3.12; name one, as in: make install PYTHON=python3.12
 CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline estimates
 
-.PHONY: install demo bundle test test-offline test-client test-numpy2 test-torchao test-slow lint $(CHECKS:%=check-%)
+.PHONY: install demo bundle test test-offline test-client test-numpy2 test-torchao test-slow test-long lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -78,7 +78,10 @@ test-offline: install $(NODE)/installed
 		--report runs/offline.md $(or $(ARGS),parity fp8 nvfp4 lingbot-parity)
 
 test-slow: install
-	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'slow and not long' -n auto --maxprocesses 2 --dist worksteal
+
+test-long: install
+	$(BIN)/pytest -m long -n auto --maxprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+gc.disable()  # until all has been imported
 # Before torch and the hub's client are imported, and inherited by every server that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["no_proxy"] = "*"
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup():
     gc.freeze()  # or every collection would walk all that torch and transformers have imported
+    gc.enable()
 
 
 @pytest.fixture

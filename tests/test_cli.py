@@ -31,6 +31,7 @@ def test_a_misspelt_flag_is_shown_with_the_commands_own():
     assert result.returncode == 2 and "[--port PORT]" in result.stderr and "arguments: --prot 1" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_unusable_home_folder(tmp_path):
     (home := tmp_path / "home").write_text("a file, in which no folder can be made")
     unset = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"], "")

@@ -105,6 +105,7 @@ def test_a_revision_that_fails_to_start_is_not_kept(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("revision", [{}, {"revision": "main"}])
+@pytest.mark.slow
 def test_a_plan_after_a_new_readme_does_not_break_offline_serving(hub, capsys, monkeypatch, revision):
     before = served()
     hub.push(DROID, **{"README.md": b"new"})
@@ -230,6 +231,7 @@ def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, mon
     assert open_model(NAME).spec.tokenize("the cup") == open_model(DROID).spec.tokenize("the cup")
 
 
+@pytest.mark.slow
 def test_a_model_in_diffusers_folders_is_downloaded_once_and_then_served_offline(hub, monkeypatch):
     hub.push(lingbot.TINY, **{"README.md": b""})
     for _ in range(2):

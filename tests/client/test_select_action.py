@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from dreamserve_client import HistoryLost, Refused, RemotePolicy, run_episode
+from tests.support.checkpoints import open_model
 from tests.support.episodes import JOINTS, LEFT, RIGHT, WRIST
-from tests.support.lingbot import CAMERAS, QUICK, SMALL, TINY, lingbot_at, numbered, robot_file, sliding
+from tests.support.lingbot import CAMERAS, QUICK, SMALL, TINY, lingbot_at, numbered, sliding
 from tests.support.servers import replay, serving, wait_for
 
 
@@ -188,10 +189,10 @@ def test_a_robot_whose_first_chunk_is_only_frame_0(serve, tmp_path):
         np.testing.assert_array_equal(simulate(policy, lingbot_at, 32)[0], through_upstreams_messages(server, 3))
 
 
-def test_upstreams_robots_have_names_a_rate_and_a_meaning(serve):
+def test_upstreams_robots_have_names_a_rate_and_a_meaning():
     for name, fps, column, words in (
         ("robotwin", 50, "right_gripper", "episode's start"),
         ("libero", 20, "gripper", ""),
     ):
-        actions = serve(TINY, embodiment=robot_file(name)).status()["robot"]["actions"]
+        actions = open_model(TINY, embodiment=name).robots[None].describe()["actions"]
         assert (actions["fps"], actions["columns"][-1]) == (fps, column) and words in actions["meaning"] != ""

@@ -94,6 +94,7 @@ def test_the_counted_work(policy):
     assert calls[0].flops["vae"] < 2 * calls[1].flops["vae"]
 
 
+@pytest.mark.slow
 def test_adaptive_steps_do_wait_and_the_dry_run_sees_it():
     policy = open_policy(str(DROID), ModelOptions(steps="adaptive", dry=True))
     assert count_window(policy, BFLOAT16)[0].waits["denoise"] == 14
@@ -129,6 +130,7 @@ def test_layers_cuts_the_vae_too():
     assert first.flops["vae"] < 4e12 and later.flops["vae"] < 4e12  # whole, it takes 20 and 10
 
 
+@pytest.mark.slow
 def test_no_3d_convolution_has_the_layout_that_cudnn_9_10_is_denied(monkeypatch):
     """For those torch unfolds the input itself, which takes 4.7 GB in the decoder, outside the reserve."""
     weights, conv3d = [], F.conv3d

@@ -153,6 +153,7 @@ def test_targets_are_labels_and_the_tokenizer_can_be_named(folder, chunks):
 
 
 @needs_cpu_fp8
+@pytest.mark.slow
 def test_the_identity_follows_the_bytes_and_the_precision_but_not_the_path(folder):
     def identity(model, **settings):
         return make_runner(model, **settings).model.identities[None]

@@ -99,6 +99,7 @@ def test_inductor_is_told_to_time_nothing_and_which_attention_kernel_it_caches(m
 
 @pytest.mark.slow
 @needs_reference
+@pytest.mark.long
 def test_two_compiling_processes_give_the_same_bits_on_real_footage(tmp_path):
     footage = episode("footage")
 

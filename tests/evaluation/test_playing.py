@@ -128,6 +128,7 @@ def test_two_servers_play_at_once(serve_echo, demos):
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_a_fleet_plays_episodes_side_by_side(demos, tmp_path):
     path = os.pathsep.join([*install_echo(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     words, environment = (ECHO / "checkpoint", "--replicas", 2, "--device", "cpu"), os.environ | {"PYTHONPATH": path}

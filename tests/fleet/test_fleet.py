@@ -104,6 +104,7 @@ def test_no_robot_notices_a_replica_that_dies(tmp_path):
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_a_hang_a_request_that_kills_two_and_a_replica_with_other_weights(tmp_path, chunks):
     folder = copy_checkpoint("droid", tmp_path / "droid")
     with serve_process(folder, *FLEET, "--step-timeout", 5) as server:
@@ -134,6 +135,7 @@ def test_a_hang_a_request_that_kills_two_and_a_replica_with_other_weights(tmp_pa
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_no_robot_notices_a_lost_node():
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     from ray.cluster_utils import Cluster
@@ -176,6 +178,7 @@ def test_without_the_flag_ray_is_never_imported(chunks):
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_a_replica_that_hangs_while_idle_holds_up_nobody_and_a_stop_waits_for_no_restart(chunks):
     with serve_process(DROID, *FLEET, "--step-timeout", 3600) as server:
         hung, working = (replica["pid"] for replica in replicas(server))

@@ -50,6 +50,7 @@ NOTES_EACH_STEP = """
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_long_episodes_travel_by_what_they_add_and_survive_a_lost_replica(tmp_path):
     arms, notes = [Arm(number) for number in range(3)], tmp_path / "steps"
     settings = ("--embodiment", SMALL, "--kv-blocks", alone()[0], "--step-timeout", 100)

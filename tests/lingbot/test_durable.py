@@ -118,6 +118,7 @@ def test_an_older_journal_beside_newer_arrays_is_no_history(serve, tmp_path):
 
 
 @pytest.mark.parametrize("named", [False, True])
+@pytest.mark.slow
 def test_ten_robots_on_room_for_eight_all_finish(serve, named):
     """They all connect again and start over whenever they are refused, and none is."""
     run, server = sliding(), serve(TINY, embodiment=SMALL, max_sessions=8, state_dir=None)

@@ -69,6 +69,7 @@ def test_the_cache(embodiment, chunk_bytes, state_megabytes, blocks):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_full_cache_takes_its_counted_work_within_the_reserve_and_never_waits_inside_the_loop(monkeypatch):
     policy, operators, passes, forward, dispatch = released_shape(), [], [], Passes._forward, DryRun.__torch_dispatch__
 

@@ -133,6 +133,7 @@ def test_warm_up_compiles_whole_graphs_and_nothing_compiles_after_it(monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_inductor_gives_the_recorded_actions(serve):
     torch.compiler.reset()
     server = serve(TINY, embodiment=SMALL, compile=True, patience=1200)

@@ -15,6 +15,7 @@ from tests.support.servers import serve_process, wait_for
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 @in_namespace
+@pytest.mark.long
 def test_each_replica_shows_its_blocks_and_its_death():
     options = ("--replicas", 2, "--device", "cpu", "--steps", 0, "--kv-blocks", 14)
     with serve_process(DROID, *options) as server, opening_browser() as browser, opening_tab(browser) as tab:

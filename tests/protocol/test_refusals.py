@@ -169,6 +169,7 @@ def test_a_message_past_64_mib_is_explained_in_the_text_and_the_close_frame(hash
     assert robot.socket.close_reason == message
 
 
+@pytest.mark.slow
 def test_requests_past_the_limits_allocate_nothing_from_them():
     result = subprocess.run([sys.executable, "-m", "tests.support.bombs"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -122,6 +122,7 @@ def test_whether_an_arm_keeps_moving_goes_by_the_longest_call_at_the_slow_end(se
     assert moving is verdict and said in words
 
 
+@pytest.mark.slow
 def test_a_named_gpu_brings_its_memory_and_its_rates(capsys):
     h100, spark = (printed(capsys, gpu, as_json=True) for gpu in ("h100", "dgx-spark"))
     assert (h100["memory_bytes"], spark["memory_bytes"], spark["pool_blocks"]) == (79 * GIB, 99 * GIB, 4 * 14)
@@ -180,6 +181,7 @@ def test_a_family_that_cannot_be_counted_gets_no_estimate(capsys, monkeypatch):
     assert figures["estimate"] is figures["tflop_per_call"] is None and "not be counted" in figures["why_no_estimate"]
 
 
+@pytest.mark.slow
 def test_a_robot_that_commits_is_counted_with_a_full_cache_at_its_own_steps_and_depth(capsys):
     settings = {"embodiment": SMALL, "sampling": FEW_STEPS}
     config = make_config(TINY, **settings)

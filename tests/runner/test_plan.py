@@ -47,7 +47,8 @@ def test_the_bytes_planned_are_the_bytes_allocated_and_every_block_can_be_reache
     assert sorted(leased) == list(range(len(kv_cache.keys[0])))
 
 
-def test_plan_prints_what_serve_uses(droid, capsys):
+def test_plan_prints_what_serve_uses(droid, capsys, monkeypatch):
+    monkeypatch.undo()  # the usual pool
     assert print_plan(make_config(DROID), None, as_json=True) == 0
     figures, pool = json.loads(capsys.readouterr().out), droid.status()["pool"]
     assert (figures["block_bytes"], figures["pool_blocks"]) == (pool["block_bytes"], pool["blocks_total"])

@@ -11,9 +11,10 @@ from openpi_client.action_chunk_broker import ActionChunkBroker
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from websockets.exceptions import InvalidStatus
 
-from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, episode
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
+from tests.support.hashing import hashed
 
-SINGLE = episode("single-frames")
+SINGLE = hashed("single-frames")
 HANDSHAKE = {
     "image_resolution": [180, 320],
     "needs_wrist_camera": True,
@@ -22,8 +23,6 @@ HANDSHAKE = {
     "needs_session_id": True,
     "action_space": "joint_position",
 }
-
-pytestmark = pytest.mark.real_model
 
 
 @dataclass
@@ -50,8 +49,8 @@ def fresh_id():
 
 
 @pytest.fixture
-def stock_client(droid):
-    client = WebsocketClientPolicy("127.0.0.1", int(droid.url.rpartition(":")[2]))
+def stock_client(hashing):
+    client = WebsocketClientPolicy("127.0.0.1", int(hashing.url.rpartition(":")[2]))
     yield client
     client._ws.close()
 
@@ -66,17 +65,17 @@ def test_openpi_client_and_its_broker(stock_client, keys):
         assert steps[-1]["session"]["step"] == call + 1 and steps[-1]["server_timing"]["infer_ms"] > 0
 
 
-def test_single_frames_with_no_id_never_mix_episodes_or_environments(droid):
-    with droid.robot() as robot:
+def test_single_frames_with_no_id_never_mix_episodes_or_environments(hashing):
+    with hashing.robot() as robot:
         for another_environments in SINGLE.requests[1:3]:
             robot.ask(another_environments)
             assert SINGLE.play(robot, [0]) == ["new"]
 
 
-def test_an_id_a_stack_or_history_on_keeps_history(droid, serve, chunks):
+def test_an_id_a_stack_or_history_on_keeps_history(hashing, serve, chunks):
     for path, keys in (("", {"session_id": "has an id"}), ("", {"env_id": 0}), ("/?history=on", {})):
-        assert SINGLE.play(droid.robot(path), [0, 1], **keys) == ["new", "kept"]
-    assert SINGLE.play(serve(history="on").robot(), [0, 1]) == chunks.play(droid.robot(), [0, 1]) == ["new", "kept"]
+        assert SINGLE.play(hashing.robot(path), [0, 1], **keys) == ["new", "kept"]
+    assert SINGLE.play(serve(history="on").robot(), [0, 1]) == chunks.play(hashing.robot(), [0, 1]) == ["new", "kept"]
 
 
 def test_a_script_with_a_fixed_id_starts_a_new_episode_each_time_it_runs(serve, chunks, tmp_path):
@@ -90,10 +89,10 @@ def test_a_script_with_a_fixed_id_starts_a_new_episode_each_time_it_runs(serve, 
             server = serve(state_dir=tmp_path)
 
 
-def test_sim_evals(droid, stock_client):
+def test_sim_evals(hashing, stock_client):
     """Two letterboxed cameras in openpi's numbering. Letterboxing loses pixels, so no recording can match: it must
     equal the clean request that has those pixels."""
-    with droid.robot() as clean:
+    with hashing.robot() as clean:
         for request in SINGLE.requests[:2]:
             boxed = {key: image_tools.resize_with_pad(request[key], 224, 224) for key in (LEFT, WRIST)}
             state = {key: request[key].astype(np.float32) for key in (JOINTS, GRIPPER)}
@@ -121,8 +120,8 @@ def test_dreamzero_test_client(serve, chunks):
     chunks.check(0, msgpack_numpy.unpackb(robot.socket.recv())["actions"])
 
 
-def test_dreamzero_sim_eval(droid):
-    with droid.robot() as robot:
+def test_dreamzero_sim_eval(hashing):
+    with hashing.robot() as robot:
         for session_id in (fresh_id(), fresh_id()):  # its reset is a new id
             for call in range(2):
                 result = robot.ask(standard(SINGLE.requests[call], session_id, np.float64))
@@ -130,8 +129,8 @@ def test_dreamzero_sim_eval(droid):
 
 
 @pytest.mark.parametrize("session_id", ["38DSA3hd3", np.array(["as an array"])])
-def test_roboarena(droid, session_id):
-    with droid.robot() as robot:
+def test_roboarena(hashing, session_id):
+    with hashing.robot() as robot:
         assert list(SINGLE.requests[0][WRIST].shape[:2]) == PolicyServerConfig(**robot.handshake).image_resolution
         for _ in range(2):
             for call in range(2):
@@ -141,8 +140,8 @@ def test_roboarena(droid, session_id):
             robot.reset(session_id=session_id)
 
 
-def test_molmospaces(droid):
-    with droid.robot() as robot:
+def test_molmospaces(hashing):
+    with hashing.robot() as robot:
         for session_id in (fresh_id(), fresh_id()):
             for call in range(2):
                 robot.socket.send(msgpack_numpy.Packer().pack(standard(SINGLE.requests[call], session_id, np.float64)))
@@ -151,12 +150,12 @@ def test_molmospaces(droid):
                 SINGLE.check(call, actions)
 
 
-def test_robolab_and_isaaclab_arena(droid):
+def test_robolab_and_isaaclab_arena(hashing):
     """Arena offers compression and keeps websockets' limit of 1 MiB. Both can send their second camera black."""
     dark = [request | {RIGHT: np.zeros_like(request[RIGHT])} for request in SINGLE.requests[:3]]
-    with droid.robot() as alone:
+    with hashing.robot() as alone:
         expected = [alone.ask(request | {"env_id": 0})["actions"] for request in dark]
-    with droid.robot(compression="deflate", max_size=1 << 20) as robot:
+    with hashing.robot(compression="deflate", max_size=1 << 20) as robot:
         assert not robot.socket.protocol.extensions
         first, second = fresh_id(), fresh_id()
         for call in range(2):
@@ -170,8 +169,8 @@ def test_robolab_and_isaaclab_arena(droid):
             SINGLE.check(0, robot.ask(standard(SINGLE.requests[0], session_id)))
 
 
-def test_vllm_omni(droid, chunks):
-    with droid.robot("/v1/realtime/robot/openpi") as robot:
+def test_vllm_omni(hashing, chunks):
+    with hashing.robot("/v1/realtime/robot/openpi") as robot:
         assert robot.handshake == HANDSHAKE
         session_id = fresh_id()
         for call in (0, 1):
@@ -180,9 +179,9 @@ def test_vllm_omni(droid, chunks):
         chunks.check(0, np.asarray(robot.ask(standard(chunks.requests[0], session_id)), np.float32))
 
 
-def test_vllm_omnis_example_that_sends_no_endpoint(droid, serve, chunks):
+def test_vllm_omnis_example_that_sends_no_endpoint(hashing, serve, chunks):
     """The stock client, given its URL by --path, with a reply that must convert to an array."""
-    client = WebsocketClientPolicy(f"{droid.url}/v1/realtime/robot/openpi?reply=array")
+    client = WebsocketClientPolicy(f"{hashing.url}/v1/realtime/robot/openpi?reply=array")
     for call in (0, 1):
         chunks.check(call, np.asarray(client.infer(chunks.requests[call] | {"session_id": "vllm"}), np.float32))
     client._ws.close()
@@ -228,23 +227,23 @@ def test_env_id_names_a_session_within_the_connection(serve, chunks):
 
 
 @pytest.mark.parametrize("keys", [{}, {"session_id": "by env", "env_id": 0}, {"session_id": "by env too"}])
-def test_a_reset_by_env_id_ends_that_environments_session_however_it_is_named(droid, chunks, keys):
-    with droid.robot() as robot:
+def test_a_reset_by_env_id_ends_that_environments_session_however_it_is_named(hashing, chunks, keys):
+    with hashing.robot() as robot:
         chunks.play(robot, [0], **keys)
         robot.reset(env_ids=[0])
         assert chunks.play(robot, [0], **keys) == ["new"]
 
 
 @pytest.mark.parametrize("keys", [{}, {"env_id": 3}, {"session_id": "starts over"}])
-def test_reset_beside_an_observation_starts_that_session_over(droid, chunks, keys):
-    with droid.robot() as robot:
+def test_reset_beside_an_observation_starts_that_session_over(hashing, chunks, keys):
+    with hashing.robot() as robot:
         SINGLE.play(robot, [0], env_id="bystander")
         chunks.play(robot, [0, 1], **keys)
         assert chunks.play(robot, [0], reset=np.True_, **keys) == ["new"]
         assert chunks.play(robot, [1], reset=False, **keys) == SINGLE.play(robot, [1], env_id="bystander") == ["kept"]
         assert "'reset' is 'yes'" in robot.refused(chunks.requests[0] | keys | {"reset": "yes"})
     if "session_id" in keys:
-        with droid.robot() as robot:
+        with hashing.robot() as robot:
             assert chunks.play(robot, [2], **keys) == ["rebuilt"]
 
 
@@ -267,9 +266,9 @@ def test_one_session_id_with_two_env_ids_is_two_sessions(serve, chunks, tmp_path
     assert server.json("/v1/sessions/run", "DELETE") and not [*tmp_path.iterdir()]
 
 
-def test_a_loader_that_warms_up_with_zeros_is_served_under_state_check_warn(serve, droid, chunks, caplog):
+def test_a_loader_that_warms_up_with_zeros_is_served_under_state_check_warn(serve, hashing, chunks, caplog):
     far = chunks.requests[0] | {JOINTS: np.full(7, 45.0)}
-    assert "--state-check warn" in droid.robot().refused(far)
+    assert "--state-check warn" in hashing.robot().refused(far)
     caplog.clear()
     robot = serve(state_check="warn", steps="0").robot("/?history=on")
     assert [robot.ask(far)["session"]["step"] for _ in range(2)] == [1, 2]
