@@ -40,9 +40,9 @@ def test_a_robot_that_commits_with_a_long_window(monkeypatch, tmp_path):
     (robot := tmp_path / "long.json").write_text(json.dumps(json.loads(SMALL.read_text()) | {"attn_window": 20}))
     rebuilds, execute = [], Runner.execute
 
-    def counting(self, journal, request, blocks, filled, *more, **options):
-        rebuilds.append(not filled)
-        return execute(self, journal, request, blocks, filled, *more, **options)
+    def counting(self, journal, request, lease):
+        rebuilds.append(not lease.filled)
+        return execute(self, journal, request, lease)
 
     monkeypatch.setattr(Runner, "execute", counting)
     config, trace = make_config(TINY, embodiment=robot, sampling=ONE_STEP), tmp_path / "trace.json"

@@ -85,6 +85,7 @@ def test_across_windows_and_changes_of_task(droid, tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.real_model
 def test_a_fine_tune_beside_its_base_on_one_server(serve, tmp_path):
     server = serve(adapter=[f"mine={episode('lora').checkpoint}"])
     tuned, base = evaluate(droid_dataset(tmp_path, "lora"), server.url + "/adapters/mine", server.url)["servers"]

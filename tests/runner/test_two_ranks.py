@@ -72,5 +72,4 @@ def test_the_pool_is_sized_after_the_ranks_have_met_from_the_one_with_less_memor
     monkeypatch.setattr(start, "inspect_machine", roomy)
     runner = make_runner(DROID, device="cpu,cpu")
     runner.second_rank.stop(leave_group=True)
-    torch.distributed.destroy_process_group()
     assert measured == [True] and runner.plan.machine.memory_bytes == runner.second_rank.memory_bytes < 1 << 50
