@@ -17,7 +17,7 @@ from dreamserve_wan.sizes import TextSizes, VaeSizes
 from dreamserve_wan.tensors import random_tensors
 
 # Its statistics keep the arm where it is: untrained outputs would need 20 deviations to move a joint by 0.01 rad.
-DEMO = str(Path(__file__).parent / "demo")
+DEMO = str(Path(__file__).parent / "random_14b")
 
 
 def demo(options: ModelOptions) -> Policy:
