@@ -119,8 +119,8 @@ def test_the_released_entry_points_stay():
     released = {
         ("console_scripts", "dreamserve"): "dreamserve.cli:main",
         ("dreamserve.families", "VLA"): "dreamserve_dreamzero.policy:open_checkpoint",
-        ("dreamserve.models", "demo"): "dreamserve_dreamzero.untrained:demo",
-        ("dreamserve.models", "random-14b"): "dreamserve_dreamzero.untrained:random_14b",
+        ("dreamserve.models", "demo"): "dreamserve_dreamzero.built_in:demo",
+        ("dreamserve.models", "random-14b"): "dreamserve_dreamzero.built_in:random_14b",
     }
     for (group, name), target in released.items():
         assert entry_points(group=group)[name].value == target and callable(entry_points(group=group)[name].load())

@@ -20,7 +20,7 @@ from dreamserve.protocol.step import Chunk, Journal
 from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve_dreamzero.untrained import random_14b
+from dreamserve_dreamzero.built_in import random_14b
 from tests.support.episodes import LEFT, REFERENCE, RIGHT, WRIST, episode
 
 TARGET_MS, ROBOTS, EPISODE_STEPS = 2.0, 32, 20

@@ -9,7 +9,7 @@ import textwrap
 from contextlib import suppress
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["dreamserve.bench.suite", "dreamserve_dreamzero.untrained", "tests.support.hashing"])
+_FORKS.set_forkserver_preload(["dreamserve.bench.suite", "dreamserve_dreamzero.built_in", "tests.support.hashing"])
 
 
 def _run(arguments, stdout, stderr, prelude):
