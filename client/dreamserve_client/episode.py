@@ -158,7 +158,7 @@ class _Loop:
             holds = self._answer is None or not self._answer.done()
             self._late_chunks += holds and self._answer is not None
             reply = self._receive(self._answer or self._ask())
-            rows = self._playback.receive(reply)
+            rows = self._playback.receive(reply, time_has_passed=True)
             if holds:  # the wait may have been long, and the arm may have been moved
                 self._observe()
             for row in rows[:1]:

@@ -24,6 +24,7 @@ from dreamserve_client.errors import UnsafeAction
 from dreamserve_client.robot import Robot
 
 FADE_STEPS = 3
+_LAG_MARGIN = 1.5  # a chunk that goes further back than this many times the lag means to
 
 
 class Playback:
@@ -38,6 +39,7 @@ class Playback:
         self._answered = 0  # requests, of both sessions
         self._seen: dict[int, Mapping[str, Any]] = {}  # by control step, the observations that are yet to be sent
         self._reply: Mapping[str, Any] | None = None  # that `select` is holding back
+        self._lag = np.zeros(len(robot.action_columns))  # the command less the pose, at the last request
 
     @property
     def asks_at(self) -> int:
@@ -65,9 +67,11 @@ class Playback:
                 request[key] = np.stack([seen[key] for seen in past])
             elif key in now and past:
                 request[key] = past[0][key]
+        if self.executed:
+            self._lag = np.nan_to_num((self.rows[0] if self.rows else self.executed[-1]) - self.robot.pose(now))
         return request | {"executed": np.array(self.executed) if index and self.executed else None}
 
-    def receive(self, reply: Mapping[str, Any]) -> np.ndarray:
+    def receive(self, reply: Mapping[str, Any], time_has_passed: bool) -> np.ndarray:
         """Returns the chunk's rows from this step on. They fade in from the last chunk's, while that has any left."""
         rows, index = np.array(reply["actions"], np.float64), self._answered // len(self._sessions)
         shape = (self.robot.horizon - self.robot.unused_rows(index), len(self.robot.action_columns))
@@ -77,7 +81,10 @@ class Playback:
             raise UnsafeAction("a chunk holds NaN or infinity; expected finite actions")
         rows, old = rows[self.step - self.asks_at :], list(self.rows)[:FADE_STEPS]
         faded = [row + (place + 1) / (len(old) + 1) * (rows[place] - row) for place, row in enumerate(old)]
-        self.rows, self._answered = deque([*faded, *rows[len(old) :]]), self._answered + 1
+        joined = np.array([*faded, *rows[len(old) :]])
+        if time_has_passed and self.executed and len(rows):
+            joined = _without_stepping_back(joined, len(old), self.executed[-1], self._lag)
+        self.rows, self._answered = deque(joined), self._answered + 1
         self._seen = {step: seen for step, seen in self._seen.items() if self._is_wanted(step)}
         return rows
 
@@ -98,7 +105,7 @@ class Playback:
                 self._reply = infer(self.request())
             if self._reply is None or (self.rows and self.step < self.asks_at + delay):
                 break
-            self.receive(self._reply)
+            self.receive(self._reply, time_has_passed=self.step > self.asks_at)
             self._reply = None
         self.advance(row := self.rows[0].astype(np.float32))
         return row.copy()
@@ -116,6 +123,19 @@ class Playback:
             if start + min(self.robot.frame_offsets, default=0) > step:
                 break
         return False
+
+
+def _without_stepping_back(rows: np.ndarray, faded: int, command: np.ndarray, lag: np.ndarray) -> np.ndarray:
+    """A chunk goes on from the pose that was observed, and an arm that lags has since caught up with its command.
+
+    So each column waits where it is until the chunk passes it, and never beyond the furthest that the chunk goes.
+    """
+    ahead, place = (rows - command) * np.sign(lag), np.arange(len(rows))[:, None]
+    own = np.where(place >= min(faded, len(rows) - 1), ahead, -np.inf)
+    reached = np.minimum(np.maximum.accumulate(ahead.clip(0)), own.max(0))
+    waits = np.logical_and.accumulate(((ahead < reached) | (place < faded)) & (place < own.argmax(0)))
+    behind = np.where(waits, reached - ahead, 0).clip(0)
+    return rows + np.where(behind.max(0) <= _LAG_MARGIN * np.abs(lag), behind * np.sign(lag), 0)
 
 
 def read_observation(robot: Robot, observed: object) -> dict[str, Any]:

@@ -306,3 +306,45 @@ def test_ctrl_c_while_the_arm_holds_ends_the_episode_and_its_sessions(server, po
     finally:
         signal.signal(signal.SIGINT, before)
     assert len(arm.rows) == 6 and not server.sessions
+
+
+class LaggingWorld(World):
+    """Its arm is where it was told to be `lag` seconds ago, and its chunks go on from the pose that they were sent."""
+
+    def __init__(self, monkeypatch, lag, round_trip, path=lambda rows, chunk: rows):
+        super().__init__(monkeypatch, round_trip)
+        self.lag, self.path = lag, path
+
+    def observe(self):
+        if self.rows:
+            self.pose[:] = [np.interp(self.time - self.lag, self.times, column) for column in np.array(self.rows).T]
+        return super().observe()
+
+    def infer(self, request):
+        reply, moves = super().infer(request), self.path(np.arange(1.0, 25), len(self.requests) - 1)
+        return reply | {"actions": np.append(request["state.joints"], 0) + moves[:, None] * [0.01, -0.01, 0]}
+
+
+@may_be_slow
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("lag", "round_trip"), [(0.25, 0.5), (0.1, 0.2), (0.45, 0.5), (0.25, 1.2)])
+def test_an_arm_that_lags_is_not_sent_backwards_at_a_new_chunk(monkeypatch, overlap, lag, round_trip):
+    (world := LaggingWorld(monkeypatch, lag, round_trip)).run(96, overlap)
+    moves = np.diff(world.rows, axis=0)[:, :2] / [0.01, -0.01]
+    assert moves.min() > -1e-6 and moves.max() <= 1 + 15 * lag and moves.sum(axis=0).min() > 55
+
+
+@pytest.mark.parametrize(
+    "path",
+    [lambda rows: -rows, lambda rows: -rows / 24, lambda rows: 2 * abs(rows - 6) - 12],
+    ids=["back", "a little back", "back and then on"],
+)
+def test_a_chunk_that_means_to_go_back_is_run_as_it_came(monkeypatch, path):
+    (world := LaggingWorld(monkeypatch, 0.25, 0.5, lambda rows, chunk: path(rows) if chunk else rows)).run(48)
+    expected = world.requests[1]["state.joints"][0] + 0.01 * path(np.arange(1.0, 25))
+    np.testing.assert_allclose(np.array(world.rows)[24:, 0], expected, atol=1e-9)
+
+
+def test_a_lagging_arm_does_not_wait_beyond_where_the_chunk_ends(monkeypatch):
+    (world := LaggingWorld(monkeypatch, 0.25, 0.5, lambda rows, chunk: rows.clip(0, 2) if chunk else rows)).run(48)
+    np.testing.assert_allclose(np.array(world.rows)[24:, 0], world.requests[1]["state.joints"][0] + 0.02, atol=1e-9)
