@@ -10,9 +10,9 @@ REPLACE := $(if $(wildcard $(BIN)/pip),--force-reinstall)
 endif
 TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
 TOO_OLD := dreamserve needs Python 3.11 or 3.12; name one, as in: make install PYTHON=python3.12
-CHECKS := soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline estimates
+CHECKS := demo soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline estimates
 
-.PHONY: install demo bundle test test-offline test-client test-numpy2 test-torchao test-slow test-long lint $(CHECKS:%=check-%)
+.PHONY: install demo mujoco bundle test test-offline test-client test-numpy2 test-torchao test-slow test-long lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -30,16 +30,18 @@ $(VENV)/installed: pyproject.toml $(VENV)/torch
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The server takes a free port, and its log says which.
 demo: install
-	@set -e; log=$$(mktemp); \
-	$(BIN)/dreamserve serve --config configs/demo.yaml --port 0 --state-dir none 2>$$log & server=$$!; \
-	trap 'kill $$server; wait $$server; rm $$log' EXIT; \
-	until grep -q 'ready:' $$log; do kill -0 $$server || { cat $$log; exit 1; }; sleep 0.2; done; \
-	cat $$log; \
-	url=$$(sed -n 's/.*robots connect to \([^,]*\),.*/\1/p' $$log); \
-	$(BIN)/python examples/arm.py $$url; \
-	$(BIN)/python examples/arm.py $$url --overlap
+	$(BIN)/dreamserve demo
+
+# A Franka in MuJoCo, against the server in ARGS or else the demo. It renders with Debian's libosmesa6.
+$(VENV)/mujoco/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile robosuite==1.5.1 mujoco==3.3.2 --editable client
+	touch $@
+
+mujoco: install $(VENV)/mujoco/installed
+	MUJOCO_GL=$${MUJOCO_GL:-osmesa} $(if $(ARGS),,$(BIN)/python -m tests.support.beside_the_demo) \
+		$(VENV)/mujoco/bin/python examples/mujoco_franka.py $(ARGS)
 
 # One worker more than the cores, since servers spend a quarter of a test waiting to start and to stop.
 test: install

@@ -1,3 +1,3 @@
-# A small untrained model that needs no download. It holds the pose that it is sent.
+# A toy model that needs no download. It plays `dreamserve demo`, and holds the pose for any other task.
 model: demo
 kv_blocks: 28

@@ -168,6 +168,7 @@ class Policy(ABC):
     robots: Mapping[Adapter, Robot]
     recipe: Recipe = MappingProxyType({})
     trained = True
+    toy = False  # trained, but for no real robot
     # Names from ModelOptions, and any of "fp8", "nvfp4", "ranks" and "return_video".
     supports: frozenset[str] = frozenset()
     # Changes to the recipe's defaults that warm-up also runs, so that no request meets code that is not compiled.

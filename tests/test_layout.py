@@ -16,7 +16,7 @@ from tests.support.episodes import ROOT
 LAYERS = [
     {"__main__"},
     {"cli", "__init__"},
-    {"bench", "evaluation"},
+    {"bench", "demo", "evaluation"},
     {"server"},
     {"page"},
     {"fleet"},

@@ -2,8 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,8 @@ from dreamserve.planning.plan import Plan
 from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
 from dreamserve.runner.runner import Runner
-from dreamserve.server.launch import make_engine
-from dreamserve.server.lifecycle import Server
-from dreamserve.server.listener import reserve_port
+from dreamserve.server.launch import started
+from dreamserve.server.lifecycle import serving
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         figures.update(_time_device(runner, windows, trace))
 
     # The pool is only as large as these robots can use.
-    with _started(replace(config, max_sessions=max(robots, 1)), model, time_device) as engine:
+    with started(replace(config, max_sessions=max(robots, 1)), model, on_warm=time_device) as engine:
         if robots:
             calls = _SOCKET_CALLS if figures["full_cache"] else len(figures["kept"]["calls"])
             figures["socket"] = _time_socket(engine, robots, steps=windows * calls)
@@ -100,7 +98,7 @@ def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
     robot, config = engine.policy.robots[None], engine.config
     log.info("timing robots through the socket")
     figures: dict[str, Any] = {"request_bytes": len(sample_requests(robot)[-1])}
-    with _serving(engine) as url:
+    with serving(engine) as url:
         figures["plain"] = time_one_robot(url, robot, steps)
         with open_page(url):
             figures["page_open"] = time_one_robot(url, robot, steps)
@@ -115,24 +113,6 @@ def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
 
 
 def _time_fleet(config: Config, model: OpenedModel, windows: int, robots: int) -> dict[str, Any]:
-    with _started(config, open_model(config, model.downloads.commits)) as engine, _serving(engine) as url:
+    with started(config, open_model(config, model.downloads.commits)) as engine, serving(engine) as url:
         timed = time_many_robots(url, engine.policy.robots[None], robots, _SOCKET_CALLS * windows, 5)
         return {"replicas": config.replicas, "runtime": engine.backend.runtime()} | timed
-
-
-@contextmanager
-def _started(config: Config, model: OpenedModel, on_warm: Callable[[Runner], None] | None = None) -> Iterator[Engine]:
-    engine = make_engine(config, model, on_warm=on_warm)
-    engine.start(keep_revision=False)
-    try:
-        engine.backend.wait_until_ready()
-        yield engine
-    finally:
-        engine.close(wait=False)
-
-
-@contextmanager
-def _serving(engine: Engine) -> Iterator[str]:
-    server = Server(engine, reserve_port(engine.config))
-    with server.in_background():
-        yield server.url

@@ -16,7 +16,7 @@ from dreamserve.errors import StartupError
 from dreamserve.loading.home import keep_compiled_code
 
 # Files beside this one. Each has `add_arguments`, and `run`, which returns the exit status or raises StartupError.
-COMMANDS = ("serve", "plan", "bench", "replay", "view", "eval")
+COMMANDS = ("demo", "serve", "plan", "bench", "replay", "view", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

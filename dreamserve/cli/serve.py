@@ -1,4 +1,4 @@
-"""Serve a model to robots. Without MODEL, a small untrained one."""
+"""Serve a model to robots. Without MODEL, the demo."""
 
 import argparse
 import logging

@@ -60,6 +60,7 @@ class Engine:
                 "name": self.config.model_name,
                 "revision": self.model.commit,
                 "trained": policy.trained,
+                "toy": policy.toy,
                 "noise": self.config.noise,
                 "identity": identities.get(None),
             },
@@ -89,6 +90,8 @@ class Engine:
             holds = any(field.state_key for field in self.policy.robots[None].actions)
             does = "ignores the task and holds the pose" if holds else "answers with noise, which no arm should run"
             log.warning("%s is UNTRAINED: it %s. Name a checkpoint to do more.", self.config.model_name, does)
+        if self.policy.toy:
+            log.warning("%s is a TOY for 'dreamserve demo'. Drive no real robot with it.", self.config.model_name)
         if keep_revision:
             self.backend.ready.add_done_callback(lambda _: self.model.downloads.keep())
         self.backend.start()

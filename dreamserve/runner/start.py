@@ -27,7 +27,7 @@ def check_fit(policy: Policy, config: Config) -> None:
     if machine.kind == "cpu" and config.compile:
         # With no GPU, a CUDA build keeps this in the first thread to compile, and crashes once that thread has ended.
         torch._C._ensureCUDADeviceGuardSet()
-    if machine.kind == "cpu" and config.device == ("auto",) and policy.trained:
+    if machine.kind == "cpu" and config.device == ("auto",) and policy.trained and not policy.toy:
         log.warning("this machine has no GPU, so %s will run on the CPU", config.model_name)
 
 

@@ -1,5 +1,7 @@
 """Builds the engine that a config asks for. It fails here if it can, before any weights are downloaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,3 +27,15 @@ def make_engine(config: Config, model: OpenedModel | None = None, port: int | No
     check_fit(model.policy, config)
     start = partial(start_runner, model, config, **hooks)
     return Engine(config, model, Worker(model.policy, len(config.device), start, config.step_timeout), port)
+
+
+@contextmanager
+def started(config: Config, model: OpenedModel | None = None, **hooks: Any) -> Iterator[Engine]:
+    """For a command's own use. It saves no session, and pins no revision."""
+    engine = make_engine(config, model, **hooks)
+    engine.start(keep_revision=False)
+    try:
+        engine.backend.wait_until_ready()
+        yield engine
+    finally:
+        engine.close(wait=False)

@@ -17,7 +17,7 @@ from dreamserve.protocol.limits import TRANSPORT_BYTES
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.access import make_token, page_link
 from dreamserve.server.app import create_app
-from dreamserve.server.listener import address_of, start_listening, uvicorn_settings
+from dreamserve.server.listener import address_of, reserve_port, start_listening, uvicorn_settings
 from dreamserve.server.service import Service
 from dreamserve.server.transport import Peer
 
@@ -114,3 +114,11 @@ class Server(uvicorn.Server):
         """A disk that refuses costs only durability, but one that hangs holds up every named session."""
         if self.engine.store and self.engine.store.is_hung():
             self.engine.backend.fail(f"the disk of {self.engine.store.path} has stopped answering")
+
+
+@contextmanager
+def serving(engine: Engine) -> Iterator[str]:
+    """Yields its URL."""
+    server = Server(engine, reserve_port(engine.config))
+    with server.in_background():
+        yield server.url

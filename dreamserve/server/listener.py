@@ -25,7 +25,7 @@ def reserve_port(config: Config, loopback_only: bool = False) -> socket.socket:
         family, address = _resolve(config)
         if loopback_only and not is_loopback(config):
             raise StartupError(
-                f"no model is named, and the untrained demo does not serve on {config.host} by default; "
+                f"no model is named, and the demo does not serve on {config.host} by default; "
                 "name a checkpoint, or ask for it with 'dreamserve serve demo'"
             )
         listener = _bind(socket.socket(family, socket.SOCK_STREAM), address)

@@ -12,8 +12,8 @@ import psutil
 
 from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
-from dreamserve_dreamzero.policy import DreamZeroPolicy
 from dreamserve_dreamzero.built_in import random_14b
+from dreamserve_dreamzero.policy import DreamZeroPolicy
 from tests.support.episodes import ROOT
 from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process

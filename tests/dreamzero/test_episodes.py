@@ -2,10 +2,9 @@
 
 import uuid
 
-import numpy as np
 import pytest
 
-from tests.support.episodes import DROID, JOINTS, LEFT, RIGHT, episode, needs_reference
+from tests.support.episodes import DROID, LEFT, RIGHT, episode, needs_reference
 
 
 def play_and_print(recorded, robot):
@@ -60,19 +59,6 @@ def test_the_comparison_can_fail(droid, chunks, fault):
 def test_the_comparison_notices_lost_history(droid, chunks):
     with droid.robot() as robot:
         assert chunks.error(1, robot.ask(chunks.requests[1])["actions"]) > 0.01
-
-
-def test_the_demo_holds_the_pose_and_says_that_it_is_untrained(serve, chunks, caplog):
-    server = serve("demo")
-    assert "UNTRAINED" in caplog.text
-    robot, replies = server.robot(), []
-    for seed, request in enumerate(chunks.requests[:5]):
-        replies.append(robot.ask(request | {"seed": seed})["actions"])
-        assert np.abs(replies[-1][:, :7] - request[JOINTS]).max() < 0.01
-    assert server.status()["model"]["trained"] is False
-    # It is the real model all the same: the prompt reaches the actions.
-    other = server.robot().ask(chunks.requests[0] | {"seed": 0, "prompt": "wave"})["actions"]
-    assert not np.array_equal(other, replies[0])
 
 
 def test_wan22_asks_for_the_size_that_it_was_trained_on(serve):

@@ -89,7 +89,7 @@ def test_in_a_browser_every_picture_loads_and_a_phone_is_wide_enough(report):
 @pytest.mark.slow
 def test_the_manuals_dataset_on_the_demo(serve, tmp_path):
     subprocess.run([sys.executable, ROOT / "examples/make_dataset.py", tmp_path / "demos", "--episodes=1"], check=True)
-    figures = evaluate(tmp_path / "demos", serve("demo", steps="0").url, "--html", tmp_path / "report.html")
-    assert figures["servers"][0]["mae"] == pytest.approx(figures["baselines"]["holding_still"]["mae"], abs=0.01)
-    assert figures["notes"] == ["The model of A is untrained, so this says nothing of a real one."]
+    figures = evaluate(tmp_path / "demos", serve("demo").url, "--html", tmp_path / "report.html")
+    errors, still = figures["servers"][0]["mae"], figures["baselines"]["holding_still"]["mae"]
+    assert all(errors[column] < still[column] / 2 for column in errors if still[column])
     assert "A with another seed" in Page(tmp_path / "report.html").text

@@ -168,7 +168,7 @@ def test_with_no_robot_it_shows_a_client_that_works(serve, tab):
     tab.open(server)
     expect(tab("#socket-url:visible")).to_have_text(server.url)
     expect(tab("#example")).to_have_text(f"python examples/any_robot_client.py {server.url}")
-    expect(tab("#untrained:visible")).to_contain_text("UNTRAINED")
+    expect(tab("#toy:visible, #untrained:visible")).to_contain_text("TOY")
     expect(tab("#watch")).to_be_hidden()
     assert tab.blocks() == [""] * 14
     assert not tab.overflows_a_phone()

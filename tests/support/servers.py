@@ -169,13 +169,15 @@ def run_command(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment)
 
 
-def run_forked(*arguments, prelude=""):
+def run_forked(*arguments, prelude="", patience=600):
     """As `run_command`, for a command that would spend most of its time importing."""
     with tempfile.TemporaryDirectory() as folder:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
         process = ForkedCommand(arguments, stdout, stderr, prelude)
         try:
-            return subprocess.CompletedProcess(arguments, process.wait(600), stdout.read_text(), stderr.read_text())
+            return subprocess.CompletedProcess(
+                arguments, process.wait(patience), stdout.read_text(), stderr.read_text()
+            )
         finally:
             process.kill()
 

@@ -37,6 +37,7 @@ export function showStatus(status) {
   showReachable();
   showHealth(problem ? "Not serving" : "Serving", problem ? "bad" : "good");
   $("#untrained").hidden = model.trained;
+  $("#toy").hidden = !model.toy;
   redraw($("#alerts"), alerts(status), (all) => all.map(drawAlert));
 
   const adapters = Object.keys(status.adapters).length;

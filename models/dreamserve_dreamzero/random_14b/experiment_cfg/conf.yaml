@@ -6,7 +6,7 @@ transforms:
       - _target_: VideoCrop
         apply_to: &views [video.exterior_image_1_left, video.exterior_image_2_left, video.wrist_image_left]
         scale: 0.95
-      - {_target_: VideoResize, apply_to: *views, height: 48, width: 80}
+      - {_target_: VideoResize, apply_to: *views, height: 176, width: 320}
       - _target_: StateActionTransform
         apply_to: [state.joint_position, state.gripper_position, action.joint_position, action.gripper_position]
         normalization_modes:
