@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, ModelOptions, Outcome, Placement, Request
-from dreamserve_dreamzero.checkpoint.lora import merging
+from dreamserve_wan.lora import merging
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters

@@ -7,7 +7,7 @@ from dreamserve.errors import StartupError
 from dreamserve.planning.machine import Machine, imagined_gpus
 from dreamserve.planning.plan import make_plan
 from dreamserve.policy import BlockNeed
-from dreamserve_dreamzero.checkpoint.lora import LoraLinear
+from dreamserve_wan.lora import LoraLinear
 from tests.support.checkpoints import make_runner, needs_cpu_fp8, open_model
 from tests.support.episodes import CHECKPOINTS, DROID, REFERENCE, needs_reference
 from tests.support.servers import make_config, print_plan, run_forked

@@ -8,7 +8,7 @@ from pathlib import Path
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
-from dreamserve_dreamzero.checkpoint.lora import Deltas, check_deltas, split_lora
+from dreamserve_wan.lora import Deltas, check_deltas, split_lora
 from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
 from dreamserve_dreamzero.checkpoint.weights import PREFIX, checkpoint_tensors, is_plain_wan, wan_tensors

@@ -7,7 +7,7 @@ import torch
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter
-from dreamserve_dreamzero.checkpoint.lora import LoraLinear
+from dreamserve_wan.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.spec import Variant
 from dreamserve_dreamzero.checkpoint.weights import PREFIX
 from dreamserve_dreamzero.nn.network import linear_layers, robot_slots
