@@ -14,7 +14,8 @@ from dreamserve.recipe import defaults
 from tests.support.episodes import ROOT
 
 DROID, ROBOTWIN = "GEAR-Dreams/DreamZero-DROID", "robbyant/lingbot-va-posttrain-robotwin"
-SAME_SHAPE = {DROID: "random-14b", ROBOTWIN: "random-lingbot"}
+FLASH_WAM = "NU-World-Model-Embodied-AI/FlashWAM-RoboTwin"
+SAME_SHAPE = {DROID: "random-14b", ROBOTWIN: "random-lingbot", FLASH_WAM: "random-lingbot"}
 EIGHT, FOUR = ({"steps": steps, "guidance_scale": 5} for steps in ((0, 1, 2, 6, 10, 13, 14, 15), (0, 1, 6, 11)))
 TWO_AND_FOUR = {"num_inference_steps": 2, "action_num_inference_steps": 4, "guidance_scale": 5}
 SHIPPED = {
@@ -23,6 +24,7 @@ SHIPPED = {
     "droid-dgx-spark": (DROID, "dgx-spark", "bfloat16", EIGHT),
     "droid-dgx-spark-fast": (DROID, "dgx-spark", "nvfp4", FOUR),
     "robotwin-h100-fast": (ROBOTWIN, "h100", "bfloat16", TWO_AND_FOUR),
+    "robotwin-flash-wam": (FLASH_WAM, "h100", "bfloat16", {"num_inference_steps": 1, "action_num_inference_steps": 2}),
 }
 
 

@@ -50,7 +50,7 @@ def is_built_in(model: str) -> bool:
 
 
 def _architecture(checkpoint: Checkpoint) -> object:
-    """As transformers names it, or else as diffusers does, which keeps the network in a folder of its own."""
+    """As transformers, diffusers or LeRobot names it. diffusers keeps the network in a folder of its own."""
     failures = []
     for file in ("config.json", "transformer/config.json"):
         try:
@@ -59,7 +59,7 @@ def _architecture(checkpoint: Checkpoint) -> object:
             failures.append(error)
             continue
         match config:
-            case {"architectures": [named, *_]} | {"_class_name": named}:
+            case {"architectures": [named, *_]} | {"_class_name": named} | {"type": named}:
                 return named
     if len(failures) == 2:
         raise failures[0]

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamserve.policy import Adapter, Arrays, Lease, ModelOptions, Outcome, Placement, Request
-from dreamserve_wan.lora import merging
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec
 from dreamserve_dreamzero.constants import NEGATIVE_PROMPT
 from dreamserve_dreamzero.nn.adapters import Adapters
@@ -22,6 +21,7 @@ from dreamserve_dreamzero.shapes import attention_shapes, product_rows
 from dreamserve_dreamzero.window import Window
 from dreamserve_wan.attention_tuning import choose_kernel
 from dreamserve_wan.loader import Reader, digest
+from dreamserve_wan.lora import merging
 from dreamserve_wan.model import WanModel
 from dreamserve_wan.prompts import token_ids
 from dreamserve_wan.quantization.linears import QUANTIZED

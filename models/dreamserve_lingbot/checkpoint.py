@@ -1,12 +1,13 @@
 """Reads and checks a checkpoint's four folders, without reading any weights."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import ModelOptions
 from dreamserve_lingbot.nn.network import Network
+from dreamserve_wan.lora import Deltas, check_deltas
 from dreamserve_wan.prompts import Tokenize, choose_tokenizer
 from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import Sizes, TextSizes, TransformerSizes, VaeSizes
@@ -15,47 +16,53 @@ from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors, sharded
 # No file of a checkpoint names its robot, so the released ones are known by their titles.
 _RELEASED = {"lingbot-va-posttrain-robotwin": "robotwin", "lingbot-va-posttrain-libero-long": "libero"}
 _WEIGHTS = "diffusion_pytorch_model"
-_UNUSED = re.compile(
+UNUSED = re.compile(
     r"transformer/(patch_embedding|condition_embedder_action\.text_embedder)\.|vae/(decoder|post_quant_conv)\."
     r"|text_encoder/encoder\.embed_tokens\."
+    r"|transformer/mcp_"  # Next Forcing's layers for training, which its own server drops too
 )
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     sizes: Sizes
-    tensors: Tensors  # by folder/name
+    tensors: Tensors  # by folder/name; empty in a dry run without shards
     tokenize: Tokenize
-    assumptions: tuple[str, ...] = ()
-    released_for: str | None = None  # the robot, if these are released weights
+    deltas: Deltas = field(default_factory=dict)  # added to the tensors as they load
+
+
+def released_for(checkpoint: Checkpoint) -> str | None:
+    """The robot, if these are released weights."""
+    return next((robot for title, robot in _RELEASED.items() if title in checkpoint.titles), None)
 
 
 def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
     folder = "transformer/" if checkpoint.find("transformer/config.json") else ""  # or it is that folder itself
-    assumptions: tuple[str, ...] = ()
     try:
-        own = sharded_tensors(checkpoint, folder + _WEIGHTS)
+        own = {f"transformer/{name}": stored for name, stored in sharded_tensors(checkpoint, folder + _WEIGHTS).items()}
     except ShardsAbsent:
         if not options.dry:
             raise
-        own, assumptions = {}, ("There are no shards to read, so the tensors are assumed to fit the configs.",)
-    if own and "action_embedder.weight" not in own:
+        own = {}
+    if own and "transformer/action_embedder.weight" not in own:
         raise StartupError(f"{checkpoint.name} has no action_embedder: it is a plain Wan, and not a LingBot-VA")
-
     base = _find_base(checkpoint, options.base)
-    parts = ((checkpoint, folder), (base, "text_encoder/"), (base, "vae/"))
-    sizes = _read_sizes(*(Section.read(source, f"{part}config.json") for source, part in parts))
-    tensors: Tensors = {}
-    if own:
-        text, vae = sharded_tensors(base, "text_encoder/model"), sharded_tensors(base, f"vae/{_WEIGHTS}")
-        for part, found in (("transformer", own), ("text_encoder", text), ("vae", vae)):
-            tensors |= {f"{part}/{name}": stored for name, stored in found.items()}
-        source = checkpoint.name if base is checkpoint else f"{checkpoint.name} on {base.name}"
-        check_tensors(source, tensors, Network.outline(sizes).shapes, _UNUSED)
+    return assemble(checkpoint, Section.read(checkpoint, f"{folder}config.json"), own, base, options, {})
 
-    tokenize = choose_tokenizer(options, [base], sizes.text.vocab)
-    released_for = next((robot for title, robot in _RELEASED.items() if title in checkpoint.titles), None)
-    return ModelSpec(sizes.cut(options.layers), tensors, tokenize, assumptions, released_for)
+
+def assemble(
+    checkpoint: Checkpoint, config: Section, own: Tensors, base: Checkpoint, options: ModelOptions, deltas: Deltas
+) -> ModelSpec:
+    """The transformer's config and tensors, with the rest from `base`."""
+    sizes = _read_sizes(config, *(Section.read(base, f"{part}/config.json") for part in ("text_encoder", "vae")))
+    tensors = dict(own)
+    if own:
+        for part, stem in (("text_encoder", "model"), ("vae", _WEIGHTS)):
+            tensors |= {f"{part}/{name}": stored for name, stored in sharded_tensors(base, f"{part}/{stem}").items()}
+        source = checkpoint.name if base is checkpoint else f"{checkpoint.name} on {base.name}"
+        check_tensors(source, tensors, Network.outline(sizes).shapes, UNUSED)
+        check_deltas(checkpoint.name, deltas, Network.outline(sizes).shapes)
+    return ModelSpec(sizes.cut(options.layers), tensors, choose_tokenizer(options, [base], sizes.text.vocab), deltas)
 
 
 def _find_base(checkpoint: Checkpoint, named: str | None) -> Checkpoint:

@@ -21,6 +21,7 @@ from dreamserve_lingbot.shapes import action_shapes, product_rows, video_shapes
 from dreamserve_wan.attention_tuning import choose_kernel
 from dreamserve_wan.layers import patches
 from dreamserve_wan.loader import Reader, digest
+from dreamserve_wan.lora import merging
 from dreamserve_wan.model import WanModel
 from dreamserve_wan.prompts import token_ids
 
@@ -46,7 +47,11 @@ class LingBot(WanModel):
 
     def _load(self, placement: Placement, dry: bool) -> None:
         with Reader(placement.shared_memory) as reader:
-            reader.fill(self.network.slots(), {} if dry else self._spec.tensors)
+            merged, slots = [self._spec.deltas], self.network.slots().items()
+            reader.fill(
+                {n: merging(merged, reader, self._device, n, slot) for n, slot in slots},
+                {} if dry else self._spec.tensors,
+            )
             self.identities = {None: _identity(self._spec, self._embodiment, placement, reader.digests())}
 
     def capture_graphs(self, lease: Lease) -> None:

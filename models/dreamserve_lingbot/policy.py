@@ -15,14 +15,15 @@ from dreamserve.recipe import defaults
 from dreamserve.robot import Camera, Observation
 from dreamserve_lingbot import journal as journals
 from dreamserve_lingbot.cache import CacheLayout
-from dreamserve_lingbot.checkpoint import ModelSpec, read_spec
+from dreamserve_lingbot.checkpoint import ModelSpec, read_spec, released_for
 from dreamserve_lingbot.model import LingBot
 from dreamserve_lingbot.nn.network import Network
 from dreamserve_lingbot.nn.streams import Streams, stretch
-from dreamserve_lingbot.robot.embodiment import read_embodiment, read_settings
+from dreamserve_lingbot.robot.embodiment import Embodiment, read_embodiment, read_settings
 from dreamserve_lingbot.sampling import read_recipe
 from dreamserve_lingbot.shapes import working_bytes
 from dreamserve_wan.prompts import token_ids, word_hasher
+from dreamserve_wan.section import Section
 from dreamserve_wan.sizes import Sizes, TextSizes, TransformerSizes, VaeSizes
 from dreamserve_wan.tensors import random_tensors
 
@@ -33,7 +34,15 @@ _ENCODING_WORK = 0.5  # of one step's pictures, in commits: counted at the relea
 
 
 def open_checkpoint(checkpoint: Checkpoint, options: ModelOptions) -> Policy:
-    return LingBotPolicy(read_spec(checkpoint, options), options)
+    spec, released = read_spec(checkpoint, options), released_for(checkpoint)
+    name, settings = read_settings(options.embodiment or released)
+    embodiment = read_embodiment(name, settings, action_dim := spec.sizes.transformer.action_dim)
+    if released and not embodiment.moves_like(read_embodiment(*read_settings(released), action_dim)):
+        raise StartupError(
+            f"these released weights are for the robot {released}, and --embodiment {options.embodiment} is "
+            "another; leave the flag out, or if these weights are your own, give their folder another name"
+        )
+    return LingBotPolicy(spec, embodiment, settings, options)
 
 
 def random_lingbot(options: ModelOptions) -> Policy:
@@ -41,7 +50,8 @@ def random_lingbot(options: ModelOptions) -> Policy:
     transformer, vae = TransformerSizes(3072, 14336, 30, 24, action_dim=30), VaeSizes((0.0,) * 48, (1.0,) * 48, dim=160)
     sizes = Sizes(transformer, TextSizes(), vae).cut(options.layers)
     spec = ModelSpec(sizes, random_tensors(Network.outline(sizes).shapes), word_hasher(sizes.text.vocab))
-    policy = LingBotPolicy(spec, replace(options, embodiment=options.embodiment or "robotwin"))
+    name, settings = read_settings(options.embodiment or "robotwin")
+    policy = LingBotPolicy(spec, read_embodiment(name, settings, transformer.action_dim), settings, options)
     policy.trained, policy.supports = False, policy.supports - {"tokenizer", "base"}
     return policy
 
@@ -52,16 +62,10 @@ class LingBotPolicy(Policy):
     # Commits have both branches, so these are the passes that the defaults may never meet.
     warm_up_sampling = ({**_QUICK, "video_exec_step": -1, "guidance_scale": 1.0, "action_guidance_scale": 1.0},)
 
-    def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
-        self.spec, self._options, self.assumptions = spec, options, spec.assumptions
-        released, action_dim = spec.released_for, spec.sizes.transformer.action_dim
-        name, settings = read_settings(options.embodiment or released)
-        self.embodiment = read_embodiment(name, settings, action_dim)
-        if released and not self.embodiment.moves_like(read_embodiment(*read_settings(released), action_dim)):
-            raise StartupError(
-                f"these released weights are for the robot {released}, and --embodiment {options.embodiment} is "
-                "another; leave the flag out, or if these weights are your own, give their folder another name"
-            )
+    def __init__(self, spec: ModelSpec, embodiment: Embodiment, settings: Section, options: ModelOptions) -> None:
+        self.spec, self.embodiment, self._options = spec, embodiment, options
+        if not spec.tensors:
+            self.assumptions = ("There are no shards to read, so the tensors are assumed to fit the configs.",)
         self.robots, self.recipe = {None: self.embodiment.robot}, read_recipe(settings)
         state_shapes = Streams(Network.outline(spec.sizes).vae, self.embodiment).shapes
         self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)
@@ -76,7 +80,8 @@ class LingBotPolicy(Policy):
         )
 
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
-        clips = map(_smaller_form, observation.frames, self.embodiment.robot.cameras)
+        frames = [clip[:, :, ::-1].copy() if self.embodiment.mirrored else clip for clip in observation.frames]
+        clips = map(_smaller_form, frames, self.embodiment.robot.cameras)
         inputs = {f"pictures.{camera}": clip for camera, clip in enumerate(clips)}
         if observation.executed is None:
             return inputs | {"tokens": token_ids(observation.prompt, self.spec.tokenize)}
@@ -91,8 +96,8 @@ class LingBotPolicy(Policy):
         if not self._options.dry:
             name, channels = self.embodiment.name, self.embodiment.channels
             cameras = ", ".join(f"{tile.camera} at {tile.height}x{tile.width}" for tile in self.embodiment.tiles)
-            low, high = self.embodiment.robot.action_ranges.round(4).tolist()
-            log.info("%s: the cameras are %s", name, cameras)
+            low, high = np.array([self.embodiment.low, self.embodiment.high])[:, channels].round(4).tolist()
+            log.info("%s: the cameras are %s%s", name, cameras, ", each mirrored" * self.embodiment.mirrored)
             log.info("%s: channels %s are scaled to %s .. %s, and not clipped", name, channels, low, high)
         return LingBot(self.spec, self.layout, defaults(self.recipe), placement, self._options)
 

@@ -1,7 +1,7 @@
 """LoRA fine-tunes: merged into the weights as they load, or kept apart so that several share one base."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamserve.errors import StartupError
-from dreamserve_dreamzero.checkpoint.weights import PREFIX
 from dreamserve_wan.loader import Reader, Slot
-from dreamserve_wan.section import Section
 from dreamserve_wan.tensors import Stored, Tensors
 
-_FACTOR = re.compile(r"(.+)\.lora_([AB])\.default\.weight")
+_FACTOR = re.compile(r"(.+)\.lora_[AB]((?:\.default)?\.weight)")
 
 
 @dataclass(frozen=True)
@@ -34,29 +32,30 @@ class Delta:
 Deltas = dict[str, Delta]  # by the weight's name
 
 
-def split_lora(source: str, tensors: Tensors, head: Section) -> tuple[Tensors, Deltas]:
-    """A checkpoint's whole tensors, and its low-rank changes."""
+def split_lora(
+    source: str, tensors: Tensors, rank_and_scale: Callable[[], tuple[int, float]], prefix: str = ""
+) -> tuple[Tensors, Deltas]:
+    """A checkpoint's whole tensors, and its low-rank changes. The files have `prefix` before each name."""
     whole = {name: stored for name, stored in tensors.items() if not _FACTOR.fullmatch(name)}
     deltas: Deltas = {}
-    for layer in dict.fromkeys(match[1] for name in tensors if (match := _FACTOR.fullmatch(name))):
-        rank = head.count("lora_rank")
-        down, up = (f"{layer}.lora_{factor}.default.weight" for factor in "AB")
+    for layer, ending in dict.fromkeys(match.groups() for name in tensors if (match := _FACTOR.fullmatch(name))):
+        (rank, scale), (down, up) = rank_and_scale(), (f"{layer}.lora_{factor}{ending}" for factor in "AB")
         for name, axis in ((down, 0), (up, 1)):
             if name not in tensors:
-                raise StartupError(f"{source} is missing {PREFIX}{name}")
+                raise StartupError(f"{source} is missing {prefix}{name}")
             if len(shape := tensors[name].shape) != 2 or shape[axis] != rank:
-                raise StartupError(f"{PREFIX}{name} of {source} has shape {shape}, but lora_rank is {rank}")
-        deltas[f"{layer}.weight"] = Delta(tensors[down], tensors[up], head.get("lora_alpha", float) / rank)
+                raise StartupError(f"{prefix}{name} of {source} has shape {shape}, but the LoRA's rank is {rank}")
+        deltas[f"{layer}.weight"] = Delta(tensors[down], tensors[up], scale)
     return whole, deltas
 
 
-def check_deltas(source: str, deltas: Deltas, weights: Mapping[str, tuple[int, ...]]) -> None:
+def check_deltas(source: str, deltas: Deltas, weights: Mapping[str, tuple[int, ...]], prefix: str = "") -> None:
     for name, delta in deltas.items():
         shape = (delta.up.shape[0], delta.down.shape[1])
         if weights.get(name) != shape:
             found = f"its shape is {weights[name]}" if name in weights else "there is no such weight to change"
             raise StartupError(
-                f"{source} changes {PREFIX}{name} by {shape}, but in the base {found}; "
+                f"{source} changes {prefix}{name} by {shape}, but in the base {found}; "
                 "use the base that it was trained on"
             )
 

@@ -15,8 +15,8 @@ from websockets.exceptions import InvalidStatus
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Placement
-from dreamserve_wan.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.weights import is_plain_wan
+from dreamserve_wan.lora import LoraLinear
 from tests.support.checkpoints import (
     CONF,
     CONFIG,

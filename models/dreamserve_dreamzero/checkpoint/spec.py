@@ -8,7 +8,6 @@ from pathlib import Path
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter, ModelOptions
-from dreamserve_wan.lora import Deltas, check_deltas, split_lora
 from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes, read_sizes
 from dreamserve_dreamzero.checkpoint.weights import PREFIX, checkpoint_tensors, is_plain_wan, wan_tensors
@@ -17,6 +16,7 @@ from dreamserve_dreamzero.nn.network import Network, is_robot_tensor, linear_lay
 from dreamserve_dreamzero.robot.cameras import Cameras
 from dreamserve_dreamzero.robot.embodiment import Embodiment, choose_embodiment, read_embodiment
 from dreamserve_dreamzero.window import Window, read_window
+from dreamserve_wan.lora import Deltas, check_deltas, split_lora
 from dreamserve_wan.prompts import Tokenize, choose_tokenizer
 from dreamserve_wan.section import Section
 from dreamserve_wan.tensors import ShardsAbsent, Tensors, check_tensors
@@ -64,7 +64,7 @@ def read_spec(checkpoint: Checkpoint, options: ModelOptions) -> ModelSpec:
     sizes = read_sizes(settings.head, {name: stored.shape for name, stored in tensors.items()})
     network = Network.outline(sizes)
     for deltas in merged:
-        check_deltas(checkpoint.name, deltas, network.shapes)
+        check_deltas(checkpoint.name, deltas, network.shapes, PREFIX)
     if tensors:
         check_tensors(" on ".join(source.name for source in sources), tensors, network.shapes, network.unused(), PREFIX)
 
@@ -107,7 +107,7 @@ def _read_embodiments(all_settings: list[Settings], options: ModelOptions) -> li
 def _gather_tensors(
     checkpoint: Checkpoint, settings: Settings, base_option: str | None
 ) -> tuple[list[Checkpoint], Tensors, tuple[Deltas, ...]]:
-    own, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
+    own, deltas = _read_tensors(checkpoint, settings.head)
     if not settings.is_adapter_only:
         if base_option:
             raise StartupError(f"{checkpoint.name} holds all its weights, so --base would have no effect; leave it out")
@@ -119,12 +119,19 @@ def _gather_tensors(
         return [checkpoint, base], wan_tensors(base, settings.wan22) | own, (deltas,)
     # A base gives only weights, so it needs no experiment_cfg: merge scripts write none.
     head = Section.read(base, "config.json")["action_head_cfg"]["config"]
-    inherited, base_deltas = split_lora(base.name, checkpoint_tensors(base), head)
+    inherited, base_deltas = _read_tensors(base, head)
     if not any(name.startswith(("text_encoder.", "vae.")) for name in inherited):  # frozen, so no adapter has them
         raise StartupError(f"the base {base.name} is itself only an adapter; give --base a full checkpoint")
     # The robot's layers go with its statistics, so an adapter that lacks one must not get the base's.
     inherited = {name: stored for name, stored in inherited.items() if not is_robot_tensor(name)}
     return [checkpoint, base], inherited | own, (base_deltas, deltas)
+
+
+def _read_tensors(checkpoint: Checkpoint, head: Section) -> tuple[Tensors, Deltas]:
+    def rank_and_scale() -> tuple[int, float]:
+        return head.count("lora_rank"), head.get("lora_alpha", float) / head.count("lora_rank")
+
+    return split_lora(checkpoint.name, checkpoint_tensors(checkpoint), rank_and_scale, PREFIX)
 
 
 def _find_base(checkpoint: Checkpoint, settings: Settings, base_option: str | None) -> Checkpoint:
@@ -166,12 +173,12 @@ def _check_other_base(adapter: Checkpoint, named: str, base: Checkpoint) -> None
 def _read_adapter(
     checkpoint: Checkpoint, settings: Settings, embodiment: Embodiment, network: Network, base: Window
 ) -> Variant:
-    tensors, deltas = split_lora(checkpoint.name, checkpoint_tensors(checkpoint), settings.head)
+    tensors, deltas = _read_tensors(checkpoint, settings.head)
     if not deltas:
         raise StartupError(f"{checkpoint.name} has no LoRA tensors; serve it as the model instead of with --adapter")
     expected = network.shapes
     adaptable = {name for _, names in linear_layers(network.transformer) for name in names}
-    check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable})
+    check_deltas(checkpoint.name, deltas, {name: expected[name] for name in adaptable}, PREFIX)
     present = {name: shape for name, shape in expected.items() if name in tensors or is_robot_tensor(name)}
     check_tensors(checkpoint.name, tensors, present, network.unused(), PREFIX)
 

@@ -7,12 +7,12 @@ import torch
 
 from dreamserve.errors import StartupError
 from dreamserve.policy import Adapter
-from dreamserve_wan.lora import LoraLinear
 from dreamserve_dreamzero.checkpoint.spec import Variant
 from dreamserve_dreamzero.checkpoint.weights import PREFIX
 from dreamserve_dreamzero.nn.network import linear_layers, robot_slots
 from dreamserve_dreamzero.nn.transformer import Transformer
 from dreamserve_wan.loader import Reader, parameter_bytes
+from dreamserve_wan.lora import LoraLinear
 from dreamserve_wan.quantization.linears import AnyLinear
 
 

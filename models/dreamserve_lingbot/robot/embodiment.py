@@ -38,16 +38,24 @@ class Embodiment:
     action_names: tuple[str, ...]
     action_meaning: str
     fps: float  # or 0 if it is not known
+    aliases: tuple[tuple[str, str], ...] = ()  # another name, and the camera that it stands for
+    mirrored: bool = False  # the pictures are, left to right, before the model sees them
+    seen: tuple[tuple[float, ...], ...] = ()  # each column's low and high in training, if not `low` and `high`
 
     @cached_property
     def robot(self) -> Robot:
+        def camera(tile: View) -> Camera:
+            aliases = tuple(alias for alias, key in self.aliases if key == tile.camera != alias)
+            return Camera(tile.camera, tile.height, tile.width, aliases, any_size=True)
+
+        lows, highs = self.seen or ([ends[channel] for channel in self.channels] for ends in (self.low, self.high))
         return Robot(
             name=self.name,
-            cameras=tuple(Camera(tile.camera, tile.height, tile.width, any_size=True) for tile in self.tiles),
+            cameras=tuple(map(camera, self.tiles)),
             state=(),
             actions=tuple(
-                ActionField(name, 1, low=(self.low[channel],), high=(self.high[channel],))
-                for name, channel in zip(self.action_names, self.channels, strict=True)
+                ActionField(name, 1, low=(low,), high=(high,))
+                for name, low, high in zip(self.action_names, lows, highs, strict=True)
             ),
             horizon=self.action_tokens,
             fps=self.fps,
