@@ -12,7 +12,7 @@ TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
 TOO_OLD := dreamserve needs Python 3.11 or 3.12; name one, as in: make install PYTHON=python3.12
 CHECKS := demo soak fuzz decoding traffic compiled-pass front-end install gpu cuda-kernels motion neighbours evaluation precision long-episode timeline estimates
 
-.PHONY: install demo mujoco bundle test test-offline test-client test-numpy2 test-torchao test-slow test-long lint $(CHECKS:%=check-%)
+.PHONY: install demo mujoco bundle test test-offline test-client test-numpy2 test-torchao test-vla-eval test-lerobot test-slow test-long lint $(CHECKS:%=check-%)
 ifneq ($(TORCH),$(INSTALLED_TORCH))
 .PHONY: $(VENV)/torch
 endif
@@ -62,6 +62,28 @@ test-torchao: install
 	test -d $(VENV)/torchao/torchao || $(BIN)/pip install --quiet --no-deps --target $(VENV)/torchao 'torchao==0.18.*'
 	PYTHONPATH=$(VENV)/torchao $(BIN)/python -c 'import torchao'
 	PYTHONPATH=$(VENV)/torchao $(BIN)/pytest tests/wan/test_torchao.py
+
+# Each in an environment of its own. For another release: make test-lerobot LEROBOT=0.6.1
+VLA_EVAL ?= 0.8.0
+$(VENV)/vla-eval-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile vla-eval==$* --editable client
+	touch $@
+
+test-vla-eval: install $(VENV)/vla-eval-$(VLA_EVAL)/installed
+	DREAMSERVE_VLA_EVAL=$(VENV)/vla-eval-$(VLA_EVAL)/bin $(BIN)/pytest tests/integrations/test_vla_eval.py
+
+# LeRobot needs Python 3.12, and conda-forge has a torch for it without CUDA's gigabytes.
+LEROBOT ?= 0.7.1
+$(VENV)/lerobot-%/installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		python=3.12 'pytorch-cpu>=2.7,<2.12' 'torchvision=*=cpu*' 'numpy<2.3' pip
+	$(@D)/bin/pip install --quiet --no-compile 'lerobot[dataset,hardware]==$*' \
+		--editable client --editable plugins/lerobot_policy_dreamserve
+	touch $@
+
+test-lerobot: install $(VENV)/lerobot-$(LEROBOT)/installed
+	DREAMSERVE_LEROBOT=$(VENV)/lerobot-$(LEROBOT)/bin $(BIN)/pytest tests/integrations/test_lerobot.py
 
 bundle: install
 	$(BIN)/python -m tests.checks.bundle $(ARGS)

@@ -96,7 +96,8 @@ def test_only_the_protocol_names_a_model_or_a_robot():
     sources = [path for package in ("dreamserve", "client/dreamserve_client") for path in (ROOT / package).rglob("*")]
     sources = [path for path in sources if path.suffix in (".py", ".js", ".html", ".css")]
     naming = {path for path in sources if re.search(internals, path.read_text(), re.I)}
-    assert len(sources) > 100 and naming == {ROOT / "dreamserve/protocol" / f"{n}.py" for n in ("lingbot", "dialects")}
+    wires = "dreamserve/protocol/lingbot.py", "dreamserve/protocol/dialects.py", "client/dreamserve_client/vla_eval.py"
+    assert len(sources) > 100 and naming == {ROOT / wire for wire in wires}
 
 
 # The interface for families, as the manual shows it.

@@ -81,40 +81,49 @@ def run_episode(
     """
     if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
         raise ValueError(f"steps is {steps!r}; expected a whole number of control steps")
-    if not isinstance(prompt, str):
-        raise TypeError(f"prompt is of type {type(prompt).__name__}; expected text")
-    for name, value in (("max_wait", max_wait), ("fps", fps)):
-        if not (value is None or (isinstance(value, Real) and value > 0)):
-            raise ValueError(f"{name} is {value!r}; expected a number above 0")
     robot = Robot.from_description(policy.robot)
-    if robot.fps and fps not in (None, robot.fps):
-        raise ValueError(f"fps is {fps!r}, and {robot.name} was trained at {robot.fps:g}; expected that, or none")
-    if not (fps := fps or robot.fps):
-        raise ValueError(f"the server states no control rate for {robot.name}; expected that of training as fps")
-
-    playback, limits = Playback(robot, overlap), Limits(robot, low, high, max_change, max_jump)
+    loop = ControlLoop(
+        policy, arm, robot, prompt, overlap, Limits(robot, low, high, max_change, max_jump), max_wait, fps
+    )
     try:
-        return _Loop(policy, arm, playback, limits, prompt, fps, max_wait).run(int(steps))
+        return loop.run(int(steps))
     except BaseException as error:
-        log.warning("the episode ended after %d of %d control steps: %s", playback.step, steps, type(error).__name__)
+        log.warning("the episode ended after %d of %d control steps: %s", loop.steps, steps, type(error).__name__)
         raise
     finally:
         policy.reset()
 
 
-class _Loop:
+def control_rate(robot: Robot, fps: float | None, name: str = "fps") -> float:
+    if robot.fps and fps not in (None, robot.fps):
+        raise ValueError(f"{name} is {fps!r}, and {robot.name} was trained at {robot.fps:g}; expected that, or none")
+    if not (rate := fps or robot.fps):
+        raise ValueError(f"the server states no control rate for {robot.name}; expected that of training as {name}")
+    return rate
+
+
+class ControlLoop:
+    """One episode. Call `run`, or keep the time yourself and call `observe` and `command` for each control step."""
+
     def __init__(
         self,
         policy: Policy,
         arm: Arm,
-        playback: Playback,
-        limits: Limits,
+        robot: Robot,
         prompt: str,
-        fps: float,
+        overlap: bool,
+        limits: Limits,
         max_wait: float | None,
+        fps: float | None,
     ) -> None:
+        if not isinstance(prompt, str):
+            raise TypeError(f"prompt is of type {type(prompt).__name__}; expected text")
+        for name, value in (("max_wait", max_wait), ("fps", fps)):
+            if not (value is None or (isinstance(value, Real) and value > 0)):
+                raise ValueError(f"{name} is {value!r}; expected a number above 0")
+        fps, playback = control_rate(robot, fps), Playback(robot, overlap)
         self._policy, self._arm, self._playback, self._limits, self._prompt = policy, arm, playback, limits, prompt
-        self._clock, self._chunk_seconds = Clock(), playback.robot.horizon / fps
+        self._clock, self._chunk_seconds = Clock(), robot.horizon / fps
         self._pacer, self._cameras = Pacer(self._clock, fps), CameraWatch(playback.robot)
         self._answer: Future[tuple[Mapping[str, Any], float]] | None = None  # at most one request is in flight
         self._asked_at = self._step_seconds = 0.0
@@ -122,32 +131,41 @@ class _Loop:
         self._round_trips: list[float] = []
         self._late_chunks = self._clipped_rows = 0
 
-    def run(self, steps: int) -> EpisodeReport:
-        playback, ended_by_arm = self._playback, False
+    @property
+    def steps(self) -> int:
+        return self._playback.step
+
+    def command(self, of: float = math.inf) -> None:
+        """The rest of a control step, after `observe`. It asks for no chunk beyond an episode `of` so many steps."""
+        playback = self._playback
+        self._get_a_row()
+        command = self._check(playback.rows[0])
+        self._pacer.tick()
         try:
-            while playback.step < steps:
+            self._arm.act(command.copy())
+            # After the command, which must not wait for pictures to be packed.
+            if playback.step == playback.asks_at and playback.step + len(playback.rows) < of:
+                self._ask()
+        finally:
+            playback.advance(command)
+
+    def run(self, steps: int) -> EpisodeReport:
+        ended_by_arm = False
+        try:
+            while self.steps < steps:
                 with self._pacer.observing():
-                    self._observe()
-                self._get_a_row()
-                command = self._check(playback.rows[0])
-                self._pacer.tick()
-                try:
-                    self._arm.act(command.copy())
-                    # After the command, which must not wait for pictures to be packed.
-                    if playback.step == playback.asks_at and playback.step + len(playback.rows) < steps:
-                        self._ask()
-                finally:
-                    playback.advance(command)
+                    self.observe()
+                self.command(of=steps)
         except EndEpisode:
             ended_by_arm = True
         seconds, still, trips = self._pacer.finish(), self._pacer.still_seconds, tuple(self._round_trips)
-        return EpisodeReport(playback.step, seconds, still, trips, self._late_chunks, self._clipped_rows, ended_by_arm)
+        return EpisodeReport(self.steps, seconds, still, trips, self._late_chunks, self._clipped_rows, ended_by_arm)
 
     @property
     def _max_wait(self) -> float:
         return self._given_wait or max(_WAIT_SECONDS, _WAIT_STEPS * self._step_seconds)
 
-    def _observe(self) -> None:
+    def observe(self) -> None:
         self._observation = read_observation(self._playback.robot, self._arm.observe()) | {"prompt": self._prompt}
         self._pose = self._playback.robot.pose(self._observation)
         self._playback.see(self._observation)
@@ -160,7 +178,7 @@ class _Loop:
             reply = self._receive(self._answer or self._ask())
             rows = self._playback.receive(reply, time_has_passed=True)
             if holds:  # the wait may have been long, and the arm may have been moved
-                self._observe()
+                self.observe()
             for row in rows[:1]:
                 self._limits.check_jump(row, self._pose, "a chunk starts with")
 
@@ -197,7 +215,7 @@ class _Loop:
                 f"the round trip is {seconds:.2f} s, and overlap helps only below a chunk's "
                 f"{self._chunk_seconds:.2f} s; the arm would stand still less with overlap=False",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
         return reply
 

@@ -138,8 +138,11 @@ class Dataset:
             usual = {"state": "observation.state", "action": "action", "video": "observation.images.{}"}
             for kind, feature in (usual | {"annotation": "annotation.{}"}).items():
                 for name, entry in (modalities.get(kind) or {}).items():
-                    span = range(entry["start"], entry["end"]) if kind in ("state", "action") else None
-                    columns = None if span is None else tuple(span[:10_000])
+                    columns = None
+                    if kind in ("state", "action"):  # "columns" is ours, for those that do not lie in a row
+                        columns = tuple(
+                            map(int, (entry.get("columns") or range(entry["start"], entry["end"]))[:10_000])
+                        )
                     sources[f"{kind}.{name}"] = Source(str(entry.get("original_key") or feature.format(name)), columns)
         return sources
 

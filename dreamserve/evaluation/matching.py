@@ -148,11 +148,11 @@ def _reordered_actions(
 def _find(dataset: Dataset, need: _Need, given: str | None) -> Source | str | None:
     if need.kind == "text":
         return _parse(dataset, given).feature if given in dataset.modalities else given or _prompt(dataset, need)
-    if given == LEFT_OUT:
+    source = Source(given) if given == LEFT_OUT else _parse(dataset, given) if given else _by_name(dataset, need)
+    if source.feature == LEFT_OUT:
         if need.required:
             raise _Mismatch("cannot be left out")
         return None
-    source = _parse(dataset, given) if given else _by_name(dataset, need)
     if not (feature := dataset.features.get(source.feature)):
         raise _Mismatch(f"is {source.feature!r} by {MODALITY}, but the dataset has no such feature")
     if need.kind == "camera":
@@ -171,7 +171,8 @@ def _find(dataset: Dataset, need: _Need, given: str | None) -> Source | str | No
 
 def _spellings(need: _Need) -> list[str]:
     names = list(need.known_as or need.names)
-    split = (name.partition(".") for name in names)
+    names += [name.replace("observation.images.", "video.") for name in names if name.startswith("observation.images.")]
+    split = (name.partition(".") for name in need.known_as or need.names)
     return names + [f"{_LEROBOT_PREFIXES[kind]}.{rest}" for kind, _, rest in split if kind in _LEROBOT_PREFIXES]
 
 

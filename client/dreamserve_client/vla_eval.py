@@ -1,0 +1,180 @@
+"""A model server for vla-eval, which passes each control step on to dreamserve."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from vla_eval.benchmarks.libero.utils import resize_with_pad
+from vla_eval.model_servers.base import ModelServer, SessionContext
+from vla_eval.model_servers.serve import serve
+
+from dreamserve_client import PolicyError, RemotePolicy
+from dreamserve_client.background import in_background
+from dreamserve_client.robot import Robot
+
+T = TypeVar("T")
+_ROBOTWIN = (
+    "vla-eval's RoboTwin takes 14 joint positions, and LingBot-VA gives 16 numbers of two poses, which it would cut "
+    "and run as joints; use Robbyant's own RoboTwin client"
+)
+_DROID = ["observation/exterior_image_0_left", "observation/exterior_image_1_left", "observation/wrist_image_left"]
+_FINGER_SHUT = 0.824033  # radians
+
+
+class Pairing(NamedTuple):
+    """How one benchmark and one model understand each other."""
+
+    cameras: dict[str, str]  # the benchmark's, for each of the model's
+    states: int = 0  # how many numbers the benchmark must send
+    picture: Callable[[np.ndarray], np.ndarray] = np.asarray
+    state: Callable[[np.ndarray], np.ndarray] = np.asarray
+    action: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+
+def _molmospaces(robot: Robot) -> Pairing | None:
+    """As MolmoSpaces' own DreamZero policy does. Its gripper reports an angle, and takes 0 or 255."""
+    if [camera.key for camera in robot.cameras] != _DROID or [field.width for field in robot.actions] != [7, 1]:
+        return None
+
+    def state(joints: np.ndarray) -> np.ndarray:
+        shut = min(joints[7] / _FINGER_SHUT, 1)
+        return np.append(joints[:7], shut if shut >= 0.1 else 0)
+
+    cameras = dict(zip(_DROID, ("exo_camera_1", "exo_camera_1", "wrist_camera")))
+    return Pairing(
+        cameras, 8, lambda p: resize_with_pad(p, 180, 320), state, lambda row: np.append(row[:7], 255 * (row[7] >= 0.5))
+    )
+
+
+def _libero(robot: Robot) -> Pairing | None:
+    """vla-eval turns LIBERO's pictures by 180 degrees, as RLinf and LeRobot do. Robbyant only turns them over."""
+    names = [camera.key.rpartition(".")[2] for camera in robot.cameras]
+    cameras = dict(zip((camera.key for camera in robot.cameras), ("agentview", "wrist")))
+    if len(robot.action_columns) != 7 or np.abs(robot.action_ranges).max() > 1.001:
+        return None
+    if names == ["agentview_rgb", "eye_in_hand_rgb"] and not robot.state:
+        return Pairing(cameras, picture=np.fliplr)
+    if names == ["image", "image2"] and not robot.state:
+        return Pairing(cameras)
+    if names == ["image", "wrist_image"] and robot.name == "libero_sim":
+        return Pairing(cameras, 8, action=lambda row: np.append(row[:6], 1 if row[6] > 0 else -1))
+    return None
+
+
+def _custom(robot: Robot) -> Pairing:
+    return Pairing({camera.key: camera.key for camera in robot.cameras}, sum(state.width for state in robot.state))
+
+
+# For each: its pairing, the models that have one, and what it must be told to send.
+BENCHMARKS: dict[str, tuple[Callable[[Robot], Pairing | None], str, tuple[str, ...]]] = {
+    "molmospaces": (_molmospaces, "DreamZero for DROID", ("send_wrist_image", "send_state")),
+    "libero": (
+        _libero,
+        "LingBot-VA for libero, or DreamZero for RLinf's libero_sim",
+        ("send_wrist_image", "send_state", "quat_no_antipodal"),  # the last gives robosuite's angles, as in training
+    ),
+    "custom": (_custom, "any", ()),
+}
+
+
+class Episode:
+    """It has a socket of its own, so that it waits for no other shard's."""
+
+    def __init__(self, url: str, api_key: str | None, benchmark: str, timeout: float = 300) -> None:
+        self._policy, self._benchmark = RemotePolicy(url, api_key, timeout=timeout), benchmark
+        try:
+            self._robot, (pair, models, _) = Robot.from_description(self._policy.robot), BENCHMARKS[benchmark]
+            if not (pairing := pair(self._robot)):
+                raise PolicyError(
+                    f"{benchmark} would misread the server's robot, {self._robot.name}, whose actions are "
+                    f"{', '.join(self._robot.action_columns)}; expected {models}"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self._pairing = pairing
+
+    def act(self, sent: Mapping[str, Any]) -> np.ndarray:
+        observation = self._translate(sent) if self._policy.needs_frames() else {}
+        return self._pairing.action(self._policy.select_action(observation)).astype(np.float32)
+
+    def close(self) -> None:
+        self._policy.close()
+
+    def _translate(self, sent: Mapping[str, Any]) -> dict[str, Any]:
+        pairing, images, states = self._pairing, sent.get("images") or {}, np.ravel(sent.get("states", []))
+        if missing := [name for name in pairing.cameras.values() if name not in images]:
+            hint = _ROBOTWIN if "head_camera" in images else f"is it {self._benchmark}, with send_wrist_image on?"
+            raise ValueError(f"the benchmark sends the cameras {list(images)}, and not {missing[0]!r}; {hint}")
+        if pairing.states not in (0, len(states)):
+            raise ValueError(f"the benchmark sends {len(states)} states; expected {pairing.states}, with send_state on")
+        observation = {key: pairing.picture(images[name]) for key, name in pairing.cameras.items()}
+        if pairing.states:
+            parts = np.split(pairing.state(states), np.cumsum([state.width for state in self._robot.state]))
+            observation |= {state.key: part for state, part in zip(self._robot.state, parts)}
+        return observation | {"prompt": sent.get("task_description")}
+
+
+class DreamserveModelServer(ModelServer):
+    def __init__(self, url: str, benchmark: str, api_key: str | None = None) -> None:
+        if benchmark not in BENCHMARKS:
+            known = f"the benchmark is {benchmark!r}; expected one of {', '.join(BENCHMARKS)}"
+            raise ValueError(_ROBOTWIN if benchmark.startswith("robotwin") else known)
+        self._arguments = url, api_key, benchmark
+        Episode(*self._arguments, timeout=30).close()  # a wrong pair is refused now
+        # vla-eval gives each socket a task. Its own ids will not do: a shard keeps them when it reconnects.
+        self._episode: ContextVar[Episode | None] = ContextVar("episode", default=None)
+
+    def get_observation_params(self) -> dict[str, Any]:
+        return dict.fromkeys(BENCHMARKS[self._arguments[2]][2], True)
+
+    async def on_episode_start(self, config: dict[str, Any], ctx: SessionContext) -> None:
+        await self.on_episode_end({}, ctx)  # after an error, no end is sent
+        self._episode.set(await _in_a_thread(lambda: Episode(*self._arguments)))
+
+    async def on_observation(self, obs: Mapping[str, Any], ctx: SessionContext) -> None:
+        if not (episode := self._episode.get()):
+            raise RuntimeError("this episode failed or was cut off, and its history has gone; expected a new one")
+        try:
+            await ctx.send_action({"actions": await _in_a_thread(lambda: episode.act(obs))})
+        except Exception:
+            await self.on_episode_end({}, ctx)
+            raise
+
+    async def on_episode_end(self, result: dict[str, Any], ctx: SessionContext) -> None:
+        if episode := self._episode.get():
+            self._episode.set(None)
+            await _in_a_thread(episode.close)
+
+
+async def _in_a_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(in_background(work))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m dreamserve_client.vla_eval", description=__doc__)
+    parser.add_argument("url", metavar="URL", help="of dreamserve; set DREAMSERVE_API_KEY if it has a key")
+    parser.add_argument("--benchmark", required=True, type=str.lower, metavar="|".join(BENCHMARKS))
+    parser.add_argument("--port", type=int, default=8001, help="for vla-eval to connect to (default: 8001)")
+    parser.add_argument("--host", default="127.0.0.1", help="whoever can reach it needs no key (default: 127.0.0.1)")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        server = DreamserveModelServer(arguments.url, arguments.benchmark, os.environ.get("DREAMSERVE_API_KEY"))
+        serve(server, arguments.host, arguments.port)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:  # one from `serve`, such as a port in use, comes in a group
+        sys.exit(f"error: {getattr(error, 'exceptions', [error])[0]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The real `lerobot-rollout`, from the environment that `make test-lerobot` names."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dreamserve.demo.tabletop import scene
+from dreamserve_client import RemotePolicy
+from tests.integrations.scenes import picture
+from tests.support.datasets import evaluate
+from tests.support.episodes import ROOT
+from tests.support.lingbot import TINY
+
+BIN = Path(os.environ.get("DREAMSERVE_LEROBOT", "")).absolute()
+pytestmark = pytest.mark.skipif(not (BIN / "lerobot-rollout").exists(), reason="run by make test-lerobot")
+
+# Neither is in the model's order.
+VIEWS = {"hand": 2, "exterior_image_1_left": 1, "exterior_image_0_left": 0}
+JOINTS = {"claw": 7} | {f"j{column}": column for column in (1, 0, 2, 3, 6, 5, 4)}
+MAP = {"wrist_image_left": "hand", "joint_position": "j0,j1,j2,j3,j4,j5,j6", "gripper_position": "claw"}
+TABLETOP = {"robot.views": VIEWS, "robot.joints": JOINTS, "policy.map": MAP, "fps": 15, "dataset.fps": 15}
+
+
+def rollout(url, folder, options):
+    """Its result, and the commands that the robot got."""
+    options = {
+        "robot.discover_packages_path": "tests.integrations.fake_robot",
+        "robot.type": "fake",
+        "robot.log": str(log := folder / "commands.jsonl"),
+        "policy.type": "dreamserve",
+        "policy.url": url,
+        "strategy.type": "episodic",
+        "strategy.reset_to_initial_position": False,
+        "dataset.repo_id": "me/rollout_test",
+        "dataset.root": str(folder / "dataset"),
+        "dataset.single_task": scene(0, 0).prompt,
+        "dataset.num_episodes": 1,
+        "dataset.episode_time_s": 600,
+        "dataset.reset_time_s": 0,
+        "dataset.push_to_hub": False,
+        "play_sounds": False,
+    } | options
+    flags = [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in options.items()]
+    own = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "home")}
+    log.touch()
+    result = subprocess.run(
+        [BIN / "lerobot-rollout", *flags],
+        env=os.environ | own,
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+    )
+    print(result.stderr[-3000:])
+    return result, np.array([json.loads(line) for line in log.read_text().splitlines()])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_demo_lifts_the_cup_and_eval_reads_the_dataset(serve, tmp_path, overlap):
+    server, table = serve("demo"), scene(0, 0)
+    result, rows = rollout(server.url, tmp_path, TABLETOP | {"policy.overlap": overlap})
+    assert result.returncode == 0 and server.status()["sessions"]["count"] == 0
+    for row in rows:
+        if not table.is_over:
+            table.act(row)
+    assert table.succeeded
+    figures = evaluate(tmp_path / "dataset", server.url)
+    errors, still = figures["servers"][0]["mae"], figures["baselines"]["holding_still"]["mae"]
+    assert all(errors[f"joint_position[{joint}]"] < still[f"joint_position[{joint}]"] / 2 for joint in (0, 1, 3, 5))
+
+
+def test_lingbot_is_matched_by_name_and_told_the_rows_that_ran(serve, tmp_path):
+    server = serve(TINY, embodiment="libero", sampling=["num_inference_steps=1", "action_num_inference_steps=1"])
+    columns = server.status()["robot"]["actions"]["columns"]
+    options = {"robot.tabletop": False, "robot.views": {"eye_in_hand_rgb": 1, "agentview_rgb": 0}}
+    options |= {"robot.joints": {name: columns.index(name) for name in sorted(columns)}, "robot.steps": 50}
+    options |= {"fps": 20, "dataset.fps": 20, "policy.max_jump": [100], "policy.max_change": [0.1]}
+    result, rows = rollout(server.url, tmp_path, options | {"return_to_initial_position": False})
+    assert result.returncode == 0 and np.abs(np.diff(rows, axis=0, prepend=0)).max() == pytest.approx(0.1)
+    with RemotePolicy(server.url) as policy:
+        keys, last = list(policy.robot["inputs"])[:2], np.zeros(7)
+        for step, row in enumerate(rows[:12]):
+            seen = {key: picture(0, step, view, 64, 64) for view, key in enumerate(keys)}
+            asked = policy.select_action(seen | {"prompt": scene(0, 0).prompt}, executed=last)
+            np.testing.assert_allclose(row, last := np.clip(asked, last - 0.1, last + 0.1), atol=1e-5)
+    assert len(rows) == 50 and evaluate(tmp_path / "dataset", server.url)["episodes"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"fps": 30, "dataset.fps": 30}, "trained at 15 control steps a second; pass --fps=15"),
+        ({"robot.scale": 57.3}, "in training; check the units"),
+        ({"robot.use_degrees": True}, "the robot's joints are in degrees"),
+        ({"policy.map": {}}, "nothing for wrist_image_left (expected 1, and looked for wrist_image_left)"),
+        ({"policy.map": MAP | {"gripper_position": "j0"}}, "expected each motor once"),
+        ({"policy.max_jump": [0.0001]}, "expected them within max_jump"),
+    ],
+)
+def test_the_arm_gets_no_command_after_a_refusal(serve, tmp_path, options, words):
+    result, rows = rollout(serve("demo").url, tmp_path, TABLETOP | options)
+    assert result.returncode and words in result.stderr and not len(rows)
