@@ -67,13 +67,15 @@ class Footprint:
     block_tokens: int
     width: int
     window_blocks: int  # the most that a step needs
-    resting_blocks: int  # the most that a session keeps between steps
+    resting_blocks: int  # the most that a session keeps between steps, with the recipe's defaults
     offloadable: str = ""  # the part that could stay on the host, in words
     offloadable_bytes: int = 0
     # Before each step, its blocks are moved to the front of the pool, so that they are one tensor at a fixed address.
     # Such a step must hold at least one block more than it reuses.
     contiguous: bool = False
     scratch_blocks: int = 0  # free blocks that a contiguous step would like after its own: see Lease.scratch_blocks
+    usual_blocks: int = 0  # the most that a step needs with the recipe's defaults, if that is less than a window
+    smaller_with: str = ""  # a setting under which sessions would hold fewer blocks, in words
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class BlockNeed:
     reused: int  # how many of those, from the front, carry the session's history
     kept: int  # how many, from the front, the next step can use
     rebuild_work: float | None = None  # in any unit that grows as a rebuild's time does; by default, `reused`
+    layout: object = None  # a step reuses only blocks that were left in the same one, and otherwise rebuilds
 
     @property
     def rebuild_cost(self) -> float:

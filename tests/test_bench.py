@@ -49,9 +49,13 @@ def test_a_robot_that_commits_with_a_long_window(monkeypatch, tmp_path):
     figures = run_suite(config, layers=1, windows=1, robots=2, trace=trace)
     report, calls = format_report(figures), figures["kept"]["calls"]
     assert len(calls) == 12 and figures["kept"]["seconds_per_chunk"] == calls[-1]["seconds"]
-    assert sum(rebuilds) == 2  # warm-up's, and the one that is timed
+    assert sum(rebuilds[:-80]) == 2  # before the robots' turns: warm-up's, and the one that is timed
     assert "rebuild" in figures["rebuilt"]["calls"][0]["stages"] and len(figures["baseline"]["calls"]) == 1
-    assert figures["socket"]["many"]["round_trip_ms"]["n"] == 24 and figures["socket"]["plain"]["infer_ms"]["min"] > 0
+    assert figures["socket"]["plain"]["infer_ms"]["min"] > 0 and "robots in turns, on a pool for 2" in report
+    assert [(many["robots"], many["round_trip_ms"]["n"]) for many in figures["by_robots"]] == [
+        (n, 8 * n) for n in (1, 2, 3, 4)
+    ]
+    assert [many["found_their_blocks"] == 1 for many in figures["by_robots"]] == [True, True, False, False]
     assert sum(event.get("name") == "download" for event in json.loads(trace.read_text())["traceEvents"]) == 1
     header = next(line for line in report.splitlines() if line.startswith("ms, by call"))
     assert header.split()[3:] == ["1", "2", "3", "5", "7", "8", "10", "12"]

@@ -100,7 +100,7 @@ def test_bench_writes_its_figures_and_a_trace(tmp_path):
     figures, trace = (json.loads(file.read_text()) for file in files.values())
     assert ["rebuild" in call["stages"] for call in figures["rebuilt"]["calls"]] == [False, True, True, True]
     assert ["image" in call["stages"] for call in figures["baseline"]["calls"]] == [True, False, False, False]
-    assert figures["socket"]["request_bytes"] > 2e6 and figures["socket"]["many"]["round_trip_ms"]["n"] == 24
+    assert figures["socket"]["request_bytes"] > 2e6 and len(figures["by_robots"]) == 4
     assert sum(event.get("name") == "denoise" for event in trace["traceEvents"]) == 4
     assert figures["sampling"]["steps"] == [0, 1] and "steps 0,1 (2)" in result.stdout
     assert f"{figures['kept']['seconds_per_chunk']['p50']:.3f}" in result.stdout and "(counted)" in result.stdout

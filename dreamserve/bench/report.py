@@ -19,7 +19,7 @@ def format_report(figures: dict[str, Any]) -> str:
         return "\n".join(
             [*lines, f"{most['steps_per_second']['p50'] / one['steps_per_second']['p50']:.2f} times the steps"]
         )
-    return "\n".join([*lines, *_steps(figures), *(_socket(figures["socket"]) if "socket" in figures else ())])
+    return "\n".join([*lines, *_steps(figures), *(_socket(figures) if "socket" in figures else ())])
 
 
 def _as_typed(value: Any) -> str:
@@ -96,13 +96,25 @@ def _estimate(figures: dict[str, Any]) -> str:
     return f"{fast:.3f} to {on_device:.3f}  estimated for the device (served takes {ratio:.2f} times the slow end)"
 
 
-def _socket(socket: dict[str, Any]) -> list[str]:
+def _socket(figures: dict[str, Any]) -> list[str]:
+    socket, fit = figures["socket"], figures["by_robots"][0]["fit"]
     lines = ["", f"ms for a chunk, with {format_bytes(socket['request_bytes'])} sent: median (range)"]
     for name, meaning in (("plain", "one robot"), ("recording", "with --record"), ("page_open", "with the page open")):
         lines.append(
             f"  {meaning:<20} step {_range(socket[name]['infer_ms'], 1)}, added {_range(socket[name]['added_ms'], 1)}"
         )
-    return [*lines, _many(socket["many"])]
+    lines += [
+        "",
+        f"robots in turns, on a pool for {fit}:",
+        "  robots  steps/s  round trip p50, p99 ms  rebuilt  at most",
+    ]
+    for many in figures["by_robots"]:
+        robots, trips = many["robots"], many["round_trip_ms"]
+        lines.append(
+            f"  {robots:>6}{many['steps_per_second']['p50']:>9.2f}{trips['p50']:>15.0f},{trips['p99']:>8.0f}"
+            f"{1 - many['found_their_blocks']:>9.0%}{(robots - fit + 1) / robots * (robots > fit):>9.0%}"
+        )
+    return lines
 
 
 def _many(many: dict[str, Any]) -> str:

@@ -38,7 +38,11 @@ def _walk(runner: Runner, filled: bool = True, quick: bool = False) -> tuple[lis
 
 
 def time_kept(runner: Runner, windows: int) -> dict[str, Any]:
-    return _summarize([_walk(runner)[1] for _ in range(windows)], runner.policy.long_window)
+    walks = [_walk(runner) for _ in range(windows)]
+    figures = _summarize([results for _, results in walks], runner.policy.long_window)
+    for call, step in zip(figures["calls"], walks[0][0], strict=True):
+        call |= {"blocks": step.need.total, "blocks_kept": step.need.kept}
+    return figures
 
 
 def time_rebuilt(runner: Runner, windows: int) -> dict[str, Any]:

@@ -17,16 +17,16 @@ from dreamserve.errors import StartupError
 from dreamserve.loading.families import OpenedModel, open_model
 from dreamserve.planning.dry_run import count_model
 from dreamserve.planning.estimate import describe_speed
-from dreamserve.planning.plan import Plan
 from dreamserve.recipe import defaults
 from dreamserve.recording.recorder import Recorder
+from dreamserve.runner.blocks import BlockPool
 from dreamserve.runner.runner import Runner
 from dreamserve.server.launch import started
 from dreamserve.server.lifecycle import serving
 
 log = logging.getLogger(__name__)
 
-_ROUNDS = 3
+_STEPS_IN_TURNS = 12  # the most, for each robot
 _SOCKET_CALLS = 4  # for each of --windows, where a window is long, or unknown to this process
 
 
@@ -54,19 +54,23 @@ def run_suite(config: Config, layers: int | None, windows: int, robots: int, tra
         sizes = sorted({1, config.replicas})
         return figures | {"fleets": [_time_fleet(replace(config, replicas=n), model, windows, robots) for n in sizes]}
 
-    plans: list[Plan] = []
+    runners: list[Runner] = []
 
     def time_device(runner: Runner) -> None:
-        plans.append(runner.plan)
+        runners.append(runner)
         figures.update(_time_device(runner, windows, trace))
 
     # The pool is only as large as these robots can use.
     with started(replace(config, max_sessions=max(robots, 1)), model, on_warm=time_device) as engine:
         if robots:
             calls = _SOCKET_CALLS if figures["full_cache"] else len(figures["kept"]["calls"])
-            figures["socket"] = _time_socket(engine, robots, steps=windows * calls)
+            with serving(engine) as url:
+                figures["socket"] = _time_socket(url, engine, steps=windows * calls)
+                turns = min(2 * windows * calls, _STEPS_IN_TURNS)
+                figures["by_robots"] = _time_past_the_pool(url, engine, runners[0], robots, figures["kept"], turns)
         runtime = engine.stats()["runtime"]
-    as_it_ran = replace(plans[0], placement=replace(plans[0].placement, compile=runtime["compile"]))
+    plan = runners.pop().plan
+    as_it_ran = replace(plan, placement=replace(plan.placement, compile=runtime["compile"]))
     if work := count_model(config, model, as_it_ran.placement, layers):
         figures |= {"tflop_per_call": work.tflop_per_call, "work_varies": work.depends_on_values}
     speed, _ = describe_speed(lambda: work, as_it_ran, config.attention, model.policy)
@@ -94,22 +98,31 @@ def _time_device(runner: Runner, windows: int, trace: Path | None) -> dict[str, 
     return figures | {"matmul_tflops": matmul_tflops(placement.device, placement.dtype)}
 
 
-def _time_socket(engine: Engine, robots: int, steps: int) -> dict[str, Any]:
+def _time_socket(url: str, engine: Engine, steps: int) -> dict[str, Any]:
     robot, config = engine.policy.robots[None], engine.config
     log.info("timing robots through the socket")
-    figures: dict[str, Any] = {"request_bytes": len(sample_requests(robot)[-1])}
-    with serving(engine) as url:
-        figures["plain"] = time_one_robot(url, robot, steps)
-        with open_page(url):
-            figures["page_open"] = time_one_robot(url, robot, steps)
-        figures["many"] = time_many_robots(url, robot, robots, max(steps // _ROUNDS, 4), _ROUNDS)
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            closing(Recorder(Path(folder), config.record_budget, config.model_name)) as engine.recorder,
-        ):
-            figures["recording"] = time_one_robot(url, robot, steps)
-        engine.recorder = None
+    figures = {"request_bytes": len(sample_requests(robot)[-1]), "plain": time_one_robot(url, robot, steps)}
+    with open_page(url):
+        figures["page_open"] = time_one_robot(url, robot, steps)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Recorder(Path(folder), config.record_budget, config.model_name)) as engine.recorder,
+    ):
+        figures["recording"] = time_one_robot(url, robot, steps)
+    engine.recorder = None
     return figures
+
+
+def _time_past_the_pool(
+    url: str, engine: Engine, runner: Runner, robots: int, window: dict[str, Any], steps: int
+) -> list[dict[str, Any]]:
+    """These episodes may be too short to fill a window, so the pool is cut down until only `robots` of them fit."""
+    running, resting = (max(call[blocks] for call in window["calls"][:steps]) for blocks in ("blocks", "blocks_kept"))
+    fit = min(robots, 1 + (runner.pool.total - running) // resting) if resting else robots
+    blocks = running + (fit - 1) * resting + runner.plan.footprint.scratch_blocks
+    runner.pool, engine.sessions.table.capacity = BlockPool(min(blocks, runner.pool.total)), fit + 2
+    counts = sorted({1, fit, fit + 1, fit + 2})
+    return [time_many_robots(url, engine.policy.robots[None], count, steps, 1) | {"fit": fit} for count in counts]
 
 
 def _time_fleet(config: Config, model: OpenedModel, windows: int, robots: int) -> dict[str, Any]:

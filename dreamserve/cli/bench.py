@@ -19,13 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layers", type=typed(Count), help="cut the depth, for a small machine")
     add("--windows", type=typed(Count), default=5, help="per measurement (default: 5)")
-    add("--robots", type=typed(NonNegativeInt), default=4, help="how many at once; 0 skips the socket (default: 4)")
+    add(
+        "--robots",
+        type=typed(NonNegativeInt),
+        default=4,
+        help="how many the pool holds; 0 skips the socket (default: 4)",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     add("--trace", type=Path, metavar="FILE", help="write a profile of a window's calls, for Perfetto")
 
 
 def run(arguments: argparse.Namespace) -> int:
     logging.getLogger("dreamserve.sessions.events").setLevel(logging.WARNING)  # its own episodes' ends are no news
+    logging.getLogger("dreamserve.engine.engine").setLevel(logging.ERROR)  # nor is the pool that it overfills
     for file in filter(None, (arguments.json, arguments.trace)):
         check_writable(file, is_folder=False)
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -9,6 +11,7 @@ from typing import Any
 
 from dreamserve.config import Config
 from dreamserve.engine.backend import Backend
+from dreamserve.engine.crowding import Crowding
 from dreamserve.errors import Dropped, StartupError, StepError
 from dreamserve.loading.families import OpenedModel
 from dreamserve.protocol.step import Chunk, Journal, Step
@@ -22,6 +25,7 @@ from dreamserve.video import encode_mp4
 log = logging.getLogger(__name__)
 
 VERSION = version("dreamserve")
+_SECONDS_BETWEEN_ADVICE = 600
 
 
 class Engine:
@@ -38,7 +42,8 @@ class Engine:
                 self.store.close()
             raise
         table = SessionTable(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
-        self.sessions = Sessions(table)
+        self.sessions, self._crowding = Sessions(table), Crowding()
+        self._told_of_crowding_at = -math.inf
 
     async def step(self, owner: SessionOwner, step: Step) -> Chunk:
         """After Refusal, StepError, Dropped (the owner has gone) or a cancellation, no journal has changed."""
@@ -80,6 +85,7 @@ class Engine:
             },
             "steps": {name: self.sessions.counts[name] for name in ("new", "kept", "rebuilt", "lost", "retried")},
             "evictions": {"capacity": evicted_blocks, "count": table.evictions["--max-sessions"]},
+            "crowding": self._crowding.advice,
             "state_dir": self.store.status() if self.store else None,
             "recording": self.recorder.status() if self.recorder else None,
         }
@@ -119,6 +125,10 @@ class Engine:
         except asyncio.CancelledError:  # a step that has started goes on, and nobody wants the blocks that it leaves
             running.add_done_callback(lambda _: self.backend.release(journal.episode))
             raise
+        self._crowding.add(chunk, self.backend.pools())
+        if self._crowding.advice and time.monotonic() > self._told_of_crowding_at + _SECONDS_BETWEEN_ADVICE:
+            self._told_of_crowding_at = time.monotonic()
+            log.warning("%s", self._crowding.advice)
         if step.return_video and chunk.frames is not None:
             return replace(chunk, video=await asyncio.to_thread(encode_mp4, chunk.frames, step.robot.chunk_seconds))
         return chunk

@@ -39,12 +39,14 @@ class Plan:
         self.room_bytes = machine.memory_bytes - self.weight_bytes - self.reserve_bytes
         self.room_blocks = max(self.room_bytes // self.block_bytes, 0)
 
-        usable = window + footprint.scratch_blocks + (self.max_sessions - 1) * footprint.resting_blocks
+        usual, resting = footprint.usual_blocks or window, footprint.resting_blocks
+        usable = max(window, usual + (self.max_sessions - 1) * resting) + footprint.scratch_blocks
         modest = {"shared": _SHARED_MEMORY_WINDOWS * window, "cpu": max(window, _CPU_POOL_BYTES // self.block_bytes)}
         self.pool_blocks = self.requested_blocks or min(self.room_blocks, usable, modest.get(machine.kind, usable))
         # How many can take turns without a rebuild: one in its largest step, the others at their largest rest.
-        spare, resting = self.pool_blocks - window, footprint.resting_blocks
-        self.robots = 0 if spare < 0 else min(1 + spare // resting if resting else self.max_sessions, self.max_sessions)
+        spare = self.pool_blocks - usual
+        fitting = 1 + spare // resting if resting else self.max_sessions
+        self.robots = min(fitting, self.max_sessions) if self.pool_blocks >= window else 0
 
     @property
     def problem(self) -> str | None:
@@ -59,13 +61,28 @@ class Plan:
         if pool is not None and pool < window:
             return f"--kv-blocks {pool} is less than one window; use at least {window}"
         if self.room_blocks < window:
-            dtype = _SMALLER.get(self.precision, "")
-            usable = dtype in ("bfloat16", *self.supports) and not missing_units(self.machine, dtype)
-            smaller = f"use --dtype {dtype}, " if usable else ""
+            smaller = f"use --dtype {self._smaller_dtype}, " if self._smaller_dtype else ""
             return f"{memory}, and one window takes {window}; {smaller}free memory, or use a larger device"
         if pool is not None and pool > self.room_blocks:
             return f"{memory}; lower --kv-blocks from {pool} to at most {self.room_blocks}"
         return None
+
+    @property
+    def remedies(self) -> str:
+        """For more robots than fit."""
+        larger = self.room_blocks >= self.pool_blocks + self.footprint.resting_blocks
+        remedies = (
+            larger and f"raise --kv-blocks from {self.pool_blocks} (the memory has room for {self.room_blocks})",
+            not larger and self._smaller_dtype and f"use --dtype {self._smaller_dtype}",
+            self.footprint.smaller_with and f"serve with {self.footprint.smaller_with}",
+            "run fewer clients at once, or add GPUs with --replicas",
+        )
+        return ", ".join(remedy for remedy in remedies if remedy)
+
+    @property
+    def _smaller_dtype(self) -> str:
+        dtype = _SMALLER.get(self.precision, "")
+        return dtype if dtype in ("bfloat16", *self.supports) and not missing_units(self.machine, dtype) else ""
 
     def check(self) -> "Plan":
         if self.problem:

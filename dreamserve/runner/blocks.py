@@ -2,14 +2,16 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import index
 
 from dreamserve.errors import StepError, one_line
 from dreamserve.policy import Arrays, BlockNeed, Policy, Request
+from dreamserve.runner.eviction import Turn, victims
 
 Moves = Sequence[tuple[int, int]]  # copies from one block to another, to be made in order
+_REMEMBERED_TURNS = 4096  # besides those of the holders
 
 
 def block_need(policy: Policy, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
@@ -28,7 +30,7 @@ class _Holding:
     blocks: list[int]
     tag: str | None  # of the journal whose history they hold; None while a step writes to them
     released: bool = False
-    urgent: bool = False  # its last step had high priority
+    layout: object = None
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,20 @@ class PoolState:
     evictions: int
     held: dict[str, list[int]]  # by episode, least recently used first
     block_bytes: int = 0
+    robots: int = 0  # that fit
+    remedies: str = ""  # for more than that
 
 
 class BlockPool:
     """Free plus held blocks is the pool, always. The worker leases and settles; any thread may release."""
 
-    def __init__(self, total: int, block_bytes: int = 0) -> None:
-        self.total, self._block_bytes = total, block_bytes
+    def __init__(self, total: int, block_bytes: int = 0, robots: int = 0, remedies: str = "") -> None:
+        self.total, self._about = total, (block_bytes, robots, remedies)
         self._free = list(reversed(range(total)))
         self._holdings: OrderedDict[str, _Holding] = OrderedDict()
-        self._evictions = 0
+        self._turns: dict[str, Turn] = {}  # oldest first; an evicted session's stays, to tell that it is running
+        self._last_to_evict = Turn(0, 0, 0, False)
+        self._leases = self._evictions = 0
         self._lock = threading.Lock()
 
     def lease(
@@ -56,17 +62,21 @@ class BlockPool:
         """All of a step's blocks, and whether the reused ones hold its history. `waiting` is the queue, in order."""
         with self._lock:
             holding = self._holdings.setdefault(episode, _Holding([], None))
-            filled = need.reused == 0 or (holding.tag == tag and len(holding.blocks) >= need.reused)
+            same = (holding.tag, holding.layout) == (tag, need.layout) and len(holding.blocks) >= need.reused
+            filled, turn = same or need.reused == 0, self._take_turn(episode, need, urgent)
             self._shrink(episode, need.reused if filled else 0)
-            victims = self._victims(episode, waiting)
-            while len(self._free) + len(holding.blocks) < need.total:
-                if (victim := next(victims, None)) is None:
-                    self._shrink(episode, 0)
-                    raise StepError(f"the KV pool is exhausted: the step needs {need.total} of {self.total} blocks")
-                self._shrink(victim, 0)
-                self._evictions += 1
+            if len(self._free) + len(holding.blocks) < need.total:
+                settled = [other for other, its in self._holdings.items() if other != episode and its.tag is not None]
+                order = victims(settled, self._turns, episode, waiting, self._last_to_evict)
+                self._last_to_evict = turn
+                while len(self._free) + len(holding.blocks) < need.total:
+                    if not order:
+                        self._shrink(episode, 0)
+                        raise StepError(f"the KV pool is exhausted: the step needs {need.total} of {self.total} blocks")
+                    self._shrink(order.pop(0), 0)
+                    self._evictions += 1
             holding.blocks += [self._free.pop() for _ in range(need.total - len(holding.blocks))]
-            holding.tag, holding.urgent = None, urgent
+            holding.tag, holding.layout = None, need.layout
             self._holdings[episode] = holding
             self._holdings.move_to_end(episode)
             return list(holding.blocks), filled
@@ -113,6 +123,7 @@ class BlockPool:
     def release(self, episode: str) -> None:
         """The blocks are no longer wanted. Leased ones go when their step settles."""
         with self._lock:
+            self._turns.pop(episode, None)
             if holding := self._holdings.get(episode):
                 holding.released = True
                 if holding.tag is not None:
@@ -121,16 +132,15 @@ class BlockPool:
     def state(self) -> PoolState:
         with self._lock:
             held = {episode: list(holding.blocks) for episode, holding in self._holdings.items()}
-            return PoolState(self.total, len(self._free), self._evictions, held, self._block_bytes)
+            return PoolState(self.total, len(self._free), self._evictions, held, *self._about)
 
-    def _victims(self, episode: str, waiting: Sequence[str]) -> Iterator[str]:
-        """Idle sessions by last use, then queued ones from the back; and only after all those, the urgent ones."""
-        queued = set(waiting)
-        idle = [other for other in self._holdings if other not in queued]
-        holders = [other for other in (*idle, *reversed(waiting)) if other != episode and other in self._holdings]
-        for other in sorted(holders, key=lambda holder: self._holdings[holder].urgent):
-            if other in self._holdings and self._holdings[other].tag is not None:
-                yield other
+    def _take_turn(self, episode: str, need: BlockNeed, urgent: bool) -> Turn:
+        self._leases += 1
+        last = self._turns.pop(episode, None)
+        self._turns[episode] = Turn(self._leases, self._leases - last.at if last else 0, need.rebuild_cost, urgent)
+        if len(self._turns) > len(self._holdings) + _REMEMBERED_TURNS:
+            del self._turns[next(other for other in self._turns if other not in self._holdings)]
+        return self._turns[episode]
 
     def _shrink(self, episode: str, keep: int) -> None:
         """The one path by which blocks become free."""

@@ -52,7 +52,7 @@ class Interrupted(BaseException):
 class Runner:
     def __init__(self, policy: Policy, plan: Plan, second_rank: SecondRank | None = None) -> None:
         self.policy, self.plan, self.second_rank = policy, plan, second_rank
-        self.pool = BlockPool(plan.pool_blocks, plan.block_bytes)
+        self.pool = BlockPool(plan.pool_blocks, plan.block_bytes, plan.robots, plan.remedies)
         self.timings = WarmupTimings()  # until warm-up has measured them
         self._next_traceback_at = 0.0
         self._compiled = plan.placement.compile

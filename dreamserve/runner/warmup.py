@@ -108,7 +108,9 @@ def _run_window(runner: Runner, adapter: Adapter, durable: bool, with_video: boo
 
     steps = walk_window(policy, adapter, placement.ranks, advance, quick=True)
     for sampling in policy.warm_up_sampling if placement.compile else ():
-        run(steps[-1], sampling={**steps[-1].request.sampling, **sampling})
+        other = replace(steps[-1].request, sampling={**steps[-1].request.sampling, **sampling})
+        need = block_need(policy, steps[-1].journal, other, placement.ranks)
+        run(SampleStep(steps[-1].journal, other, need), filled=False)  # its blocks may have another layout
 
     # Every step from the one that fills the window: that is the last, unless the window slides.
     full = -1 if policy.long_window else max(range(len(steps)), key=lambda index: steps[index].need.total)

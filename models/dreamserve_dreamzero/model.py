@@ -15,7 +15,7 @@ from dreamserve_dreamzero.nn.adapters import Adapters
 from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.nn.passes import Passes, Positions
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
-from dreamserve_dreamzero.sampling.guidance import Guidance, SplitGuidance
+from dreamserve_dreamzero.sampling.guidance import Guidance, NoGuidance, SplitGuidance, held_branches
 from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.shapes import attention_shapes, product_rows
 from dreamserve_dreamzero.window import Window
@@ -31,7 +31,7 @@ _WINDOW_ARRAYS = ("image", "condition", "latents")
 
 class DreamZero(WanModel):
     def __init__(self, spec: ModelSpec, placement: Placement, options: ModelOptions) -> None:
-        self._spec, self._variants, self._sizes = spec, spec.variants, spec.sizes
+        self._spec, self._variants, self._sizes, self._ranks = spec, spec.variants, spec.sizes, placement.ranks
         self._guidance = SplitGuidance(placement.rank) if placement.ranks == 2 else Guidance()
         held, device, dtype = len(self._guidance.held), placement.device, placement.dtype
         self.kernel_choices = {"attention": choose_kernel(options.attention, attention_shapes(spec, held), placement)}
@@ -61,6 +61,9 @@ class DreamZero(WanModel):
         self._adapters.select(request.adapter)
         network, inputs, sampling = self.network, request.inputs, request.sampling
         embodiment, window = self._variants[request.adapter].embodiment, self._variants[request.adapter].window
+        guidance = self._guidance
+        if held_branches(sampling, self._ranks) < len(guidance.held):
+            guidance = NoGuidance()
         past = window.past_frames(journal, inputs["tokens"])
         context_frames = window.context_frames(past)
         canvases = np.concatenate([journal.get("canvases", inputs["canvases"][:0]), inputs["canvases"]])
@@ -72,7 +75,7 @@ class DreamZero(WanModel):
             kept = {name: self._upload(journal[name]) for name in _WINDOW_ARRAYS if past and name in journal}
         with lease.stage("text"):
             prompts = (network.text.cached(*inputs["tokens"].tolist()).to(self._device), self._negative)
-            text = torch.stack([prompts[branch] for branch in self._guidance.held])
+            text = torch.stack([prompts[branch] for branch in guidance.held])
         if not past:
             with lease.stage("image"):
                 kept["image"] = network.image(pixels[:, 0])
@@ -90,7 +93,7 @@ class DreamZero(WanModel):
             observed = encoded[:, 1:] if past else encoded
 
         with lease.stage("context"):
-            passes = Passes(network.transformer, self._positions[request.adapter], self._guidance, lease, text, kept)
+            passes = Passes(network.transformer, self._positions[request.adapter], guidance, lease, text, kept)
         if past and not lease.filled:
             with lease.stage("rebuild"):  # the original commits in their original shapes, so the bits are the same
                 passes.commit(kept["latents"][:, :1], 0)
@@ -99,11 +102,11 @@ class DreamZero(WanModel):
         with lease.stage("commit"):
             passes.commit(observed, past)
         with lease.stage("denoise"):
-            predicted, normalized = denoise(passes.predictor(context_frames, state), self._guidance, noise, request)
+            predicted, normalized = denoise(passes.predictor(context_frames, state), guidance, noise, request)
         del passes  # the decoder needs the memory of its context
 
         video = None
-        if request.return_video and 0 in self._guidance.held:
+        if request.return_video and 0 in guidance.held:
             lease.yield_point()
             with lease.stage("video"):
                 video = self._decode(encoded, predicted)

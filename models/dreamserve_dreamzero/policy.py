@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dreamserve.checkpoint import Checkpoint
 from dreamserve.policy import Adapter, Arrays, BlockNeed, Footprint, ModelOptions, Picture, Placement, Policy, Request
+from dreamserve.recipe import defaults
 from dreamserve.robot import Observation
 from dreamserve_dreamzero.checkpoint.spec import ModelSpec, read_spec
 from dreamserve_dreamzero.model import DreamZero
 from dreamserve_dreamzero.nn.adapters import Adapters
 from dreamserve_dreamzero.nn.network import Network
 from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
+from dreamserve_dreamzero.sampling.guidance import held_branches
 from dreamserve_dreamzero.sampling.schedule import make_recipe
 from dreamserve_dreamzero.shapes import working_bytes
 from dreamserve_wan.prompts import token_ids
@@ -31,8 +33,8 @@ class DreamZeroPolicy(Policy):
         {"steps", "tokenizer", "embodiment", "prompt_template", "layout", "base", "adapters", "noise", "layers"}
         | {"attention", "fp8", "nvfp4", "ranks", "return_video"}
     )
-    # A pass with both branches and a pass with one, whatever the defaults are.
-    warm_up_sampling = ({"steps": (0, 1), "guidance_scale": 5.0},)
+    # Passes with both branches, with one of the two, and with one alone, whatever the defaults are.
+    warm_up_sampling = ({"steps": (0, 1), "guidance_scale": 5.0}, {"steps": (0,), "guidance_scale": 1.0})
 
     def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
         self.spec, self._options = spec, options
@@ -46,6 +48,7 @@ class DreamZeroPolicy(Policy):
         sizes, variants = self.spec.sizes, self.spec.variants
         network = Network.outline(sizes, placement.dtype, placement.precision)
         window, branches = variants[None].window, _BRANCHES // placement.ranks
+        usual = held_branches(defaults(self.recipe), placement.ranks)
         horizon = max(robot.horizon for robot in self.robots.values())
         adapter_bytes = Adapters(copy.deepcopy(network.transformer), variants).added_bytes if len(variants) > 1 else 0
         return network.footprint(
@@ -53,7 +56,9 @@ class DreamZeroPolicy(Policy):
             working_bytes=working_bytes(sizes, window, horizon, placement.dtype.itemsize),
             block_tokens=window.frame_tokens,
             window_blocks=branches * window.max_context,
-            resting_blocks=branches * max(window.max_context - window.chunk_frames, 0),
+            usual_blocks=usual * window.max_context,
+            resting_blocks=usual * max(window.max_context - window.chunk_frames, 0),
+            smaller_with="--sampling guidance_scale=1, which halves a session" if usual > 1 else "",
             # For a denoising pass's own keys and values: a chunk of video, its actions and the state.
             scratch_blocks=branches * window.chunk_frames + math.ceil(branches * (horizon + 1) / window.frame_tokens),
         )
@@ -69,7 +74,9 @@ class DreamZeroPolicy(Policy):
 
     def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
         window = self.spec.variants[request.adapter].window
-        return window.blocks(window.past_frames(journal, request.inputs["tokens"]), _BRANCHES // ranks)
+        return window.blocks(
+            window.past_frames(journal, request.inputs["tokens"]), held_branches(request.sampling, ranks)
+        )
 
     def load(self, placement: Placement) -> DreamZero:
         if not self._options.dry and placement.rank == 0:

@@ -19,7 +19,7 @@ def attention_shapes(spec: ModelSpec, held: int) -> list[Shape]:
     shapes = []
     for branches, tokens, history in _passes(spec, held):
         shapes += [
-            Shape(branches, tokens, history + tokens, heads, width, held),
+            *(Shape(branches, tokens, history + tokens, heads, width, own) for own in range(held, branches - 1, -1)),
             Shape(branches, tokens, TEXT_ROWS, heads, width),
             Shape(1, branches * tokens, IMAGE_TOKENS, heads, width),
         ]
@@ -30,7 +30,12 @@ def attention_shapes(spec: ModelSpec, held: int) -> list[Shape]:
 
 def product_rows(spec: ModelSpec, held: int) -> list[int]:
     """In the same order."""
-    return [*(branches * tokens for branches, tokens, _ in _passes(spec, held)), held * TEXT_ROWS, IMAGE_TOKENS]
+    return [
+        *(branches * tokens for branches, tokens, _ in _passes(spec, held)),
+        held * TEXT_ROWS,
+        TEXT_ROWS,
+        IMAGE_TOKENS,
+    ]
 
 
 def _passes(spec: ModelSpec, held: int) -> Iterator[tuple[int, int, int]]:

@@ -56,7 +56,7 @@ class Window:
     def blocks(self, past: int, branches: int) -> BlockNeed:
         context = self.context_frames(past)
         kept = context if context < self.max_context else 0
-        return BlockNeed(total=context * branches, reused=past * branches, kept=kept * branches)
+        return BlockNeed(total=context * branches, reused=past * branches, kept=kept * branches, layout=branches)
 
 
 def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Window:

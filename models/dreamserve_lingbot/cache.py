@@ -1,4 +1,4 @@
-"""What a session's blocks hold. They are contiguous, and a place is one chunk's video and actions in both branches.
+"""What a session's blocks hold. They are contiguous, and a place is one chunk's video and actions in each branch.
 
     | the VAE's state | a ring of M - 1 places, for committed chunks | the place that the passes write in |
 
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from dreamserve.policy import BlockNeed, Lease
 from dreamserve_lingbot.robot.embodiment import Embodiment
+from dreamserve_lingbot.sampling import Sampling
 from dreamserve_wan.sizes import TransformerSizes
 
-BRANCHES = 2  # always, so that a session may turn guidance on
+BRANCHES = 2  # with guidance. A session that turns it on or off rebuilds
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class CacheLayout:
     embodiment: Embodiment
     sizes: TransformerSizes
     state_shapes: Sequence[tuple[int, ...]]
+    branches: int = BRANCHES
+
+    def under(self, sampling: Sampling) -> "CacheLayout":
+        guided = max(sampling["guidance_scale"], sampling["action_guidance_scale"]) > 1
+        return replace(self, branches=BRANCHES if guided else 1)
 
     @property
     def state_elements(self) -> int:
@@ -46,16 +52,16 @@ class CacheLayout:
 
     def blocks(self, chunk: int) -> BlockNeed:
         """For the step that predicts this chunk, after committing the one before."""
-        kept = self.state_blocks + BRANCHES * self.place_of(chunk)
-        reused = self.state_blocks + BRANCHES * self.place_of(chunk - 1) if chunk else 0
-        return BlockNeed(total=kept + BRANCHES, reused=reused, kept=kept)
+        kept = self.state_blocks + self.branches * self.place_of(chunk)
+        reused = self.state_blocks + self.branches * self.place_of(chunk - 1) if chunk else 0
+        return BlockNeed(total=kept + self.branches, reused=reused, kept=kept, layout=self.branches)
 
 
 class Cache:
     """One lease, in that layout."""
 
     def __init__(self, layout: CacheLayout, lease: Lease) -> None:
-        self._layout, start = layout, layout.state_blocks
+        self._layout, self.branches, start = layout, layout.branches, layout.state_blocks
         self._state = [tensor[:start].flatten() for tensor in (*lease.keys, *lease.values)]
         keys, values = ([tensor[start:] for tensor in tensors] for tensors in (lease.keys, lease.values))
         self.places = replace(lease, keys=keys, values=values, blocks=range(len(lease.blocks) - start))
@@ -89,5 +95,5 @@ class Cache:
             raise
 
     def place(self, index: int) -> list[Tensor]:
-        blocks = slice(BRANCHES * index, BRANCHES * (index + 1))
+        blocks = slice(self.branches * index, self.branches * (index + 1))
         return [tensor[blocks] for tensor in (*self.places.keys, *self.places.values)]

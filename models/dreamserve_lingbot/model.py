@@ -31,11 +31,11 @@ class LingBot(WanModel):
         self, spec: ModelSpec, layout: CacheLayout, defaults: Sampling, placement: Placement, options: ModelOptions
     ) -> None:
         self._spec, self._layout, self._embodiment, self._defaults = spec, layout, layout.embodiment, defaults
-        video, actions = self._schedules(defaults)
+        (video, actions), usual = self._schedules(defaults), layout.under(defaults)
         # Video has hundreds of queries and actions a few dozen, so different kernels may win them.
         kernels = {
-            "video": choose_kernel(options.attention, video_shapes(spec.sizes, layout, video.branches), placement),
-            "actions": choose_kernel(options.attention, action_shapes(layout, actions.branches), placement),
+            "video": choose_kernel(options.attention, video_shapes(spec.sizes, usual, video.branches), placement),
+            "actions": choose_kernel(options.attention, action_shapes(usual, actions.branches), placement),
         }
         self.kernel_choices = {"attention": kernels["video"], "action_attention": kernels["actions"]}
         self.network = network = Network(spec.sizes, placement.dtype, placement.precision)
@@ -58,11 +58,12 @@ class LingBot(WanModel):
         if self.compiler and graphs.can_capture(self._device):
             with self._running():
                 video, actions = self._schedules(self._defaults)
-                self.passes.capture(Cache(self._layout, lease), video.branches, actions.branches)
+                self.passes.capture(Cache(self._layout.under(self._defaults), lease), video.branches, actions.branches)
             self.cuda_graphs = len(self.passes.graphs)
 
     def _step(self, journal: Arrays, request: Request, lease: Lease) -> Outcome:
-        chunk, cache, embodiment = journals.next_chunk(journal), Cache(self._layout, lease), self._embodiment
+        chunk, embodiment = journals.next_chunk(journal), self._embodiment
+        cache = Cache(self._layout.under(request.sampling), lease)
         transformer, (video, actions) = self.network.transformer, self._schedules(request.sampling)
         with lease.stage("upload"):
             pictures = [self._upload(clip) for clip in journals.cameras_of(request.inputs)]
@@ -75,7 +76,7 @@ class LingBot(WanModel):
             tokens = (journal if chunk else request.inputs)["tokens"]
             text = torch.stack([self.network.text.cached(*tokens.tolist()).to(self._device), self._negative])
         with lease.stage("context"):
-            self.passes.set_text(text)
+            self.passes.set_text(text[: cache.branches])
             video = video._replace(timesteps=transformer.video.embed_times(video_times))
             actions = actions._replace(timesteps=transformer.actions.embed_times(action_times))
 
@@ -100,7 +101,7 @@ class LingBot(WanModel):
 
     def _commit(self, chunk: int, cache: Cache, latents: Tensor, actions: Tensor) -> None:
         self.passes.set_chunk(chunk)
-        for kind, tokens in zip(self.passes.of_commit(chunk), (patches(latents), actions), strict=True):
+        for kind, tokens in zip(self.passes.of_commit(chunk, cache.branches), (patches(latents), actions), strict=True):
             self.passes.run(kind, cache, tokens)
 
     def _rebuild(self, journal: Arrays, cache: Cache, lease: Lease) -> None:

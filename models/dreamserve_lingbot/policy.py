@@ -59,8 +59,11 @@ def random_lingbot(options: ModelOptions) -> Policy:
 class LingBotPolicy(Policy):
     supports = frozenset({"embodiment", "tokenizer", "base", "noise", "layers", "attention", "fp8"})
     long_window, quick_sampling = True, _QUICK
-    # Commits have both branches, so these are the passes that the defaults may never meet.
-    warm_up_sampling = ({**_QUICK, "video_exec_step": -1, "guidance_scale": 1.0, "action_guidance_scale": 1.0},)
+    # Between them, each modality with both branches, with one of the two, and with one alone.
+    warm_up_sampling = tuple(
+        {**_QUICK, "video_exec_step": -1, "guidance_scale": video, "action_guidance_scale": actions}
+        for video, actions in ((1.0, 1.0), (5.0, 1.0), (1.0, 5.0))
+    )
 
     def __init__(self, spec: ModelSpec, embodiment: Embodiment, settings: Section, options: ModelOptions) -> None:
         self.spec, self.embodiment, self._options = spec, embodiment, options
@@ -71,12 +74,16 @@ class LingBotPolicy(Policy):
         self.layout = CacheLayout(self.embodiment, spec.sizes.transformer, state_shapes)
 
     def footprint(self, placement: Placement) -> Footprint:
-        sizes, full = self.spec.sizes, self.layout.blocks(self.embodiment.cached_chunks)
+        sizes, usual = self.spec.sizes, self.layout.under(defaults(self.recipe))
+        guided, full = (layout.blocks(self.embodiment.cached_chunks) for layout in (self.layout, usual))
+        unguided = "--sampling guidance_scale=1 and action_guidance_scale=1, which halves a session"
         return Network.outline(sizes, placement.dtype, placement.precision).footprint(
             working_bytes=working_bytes(sizes, self.layout, placement.dtype.itemsize),
             block_tokens=self.embodiment.chunk_tokens,
-            window_blocks=full.total,
+            window_blocks=guided.total,
+            usual_blocks=full.total,
             resting_blocks=full.kept,
+            smaller_with=unguided if usual.branches > 1 else "",
         )
 
     def prepare(self, observation: Observation, adapter: Adapter) -> Arrays:
@@ -90,7 +97,7 @@ class LingBotPolicy(Policy):
     def blocks(self, journal: Arrays, request: Request, ranks: int) -> BlockNeed:
         chunk = journals.next_chunk(journal)
         work = max(chunk - 1, 0) + _ENCODING_WORK * len(journals.remembered_steps(journal))
-        return replace(self.layout.blocks(chunk), rebuild_work=work)
+        return replace(self.layout.under(request.sampling).blocks(chunk), rebuild_work=work)
 
     def load(self, placement: Placement) -> LingBot:
         if not self._options.dry:

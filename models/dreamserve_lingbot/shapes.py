@@ -27,8 +27,8 @@ def action_shapes(layout: CacheLayout, usual_branches: int) -> list[Shape]:
 
 def product_rows(embodiment: Embodiment) -> list[int]:
     """The first is a guided pass over video."""
-    passes = (embodiment.video_tokens, embodiment.action_tokens)
-    return [*(branches * tokens for tokens in passes for branches in (BRANCHES, 1)), BRANCHES * TEXT_ROWS]
+    rows = (embodiment.video_tokens, embodiment.action_tokens, TEXT_ROWS)
+    return [branches * tokens for tokens in rows for branches in (BRANCHES, 1)]
 
 
 def _chunk_ends(layout: CacheLayout) -> list[int]:
@@ -37,8 +37,9 @@ def _chunk_ends(layout: CacheLayout) -> list[int]:
 
 def _pass_shapes(layout: CacheLayout, tokens: int, lengths: list[int], usual_branches: int) -> list[Shape]:
     heads, width, shapes = layout.sizes.heads, layout.sizes.dim, []
-    for branches in (usual_branches, 1, BRANCHES):  # a request may turn guidance on or off
-        shapes += [Shape(branches, tokens, length, heads, width, BRANCHES) for length in lengths]
+    # A request may turn guidance on or off.
+    for branches, held in ((usual_branches, layout.branches), (1, 1), (1, BRANCHES), (BRANCHES, BRANCHES)):
+        shapes += [Shape(branches, tokens, length, heads, width, held) for length in lengths]
         shapes.append(Shape(branches, tokens, TEXT_ROWS, heads, width))
     return shapes
 

@@ -56,7 +56,7 @@ class WanNetwork(nn.Module, ABC):
             part.to_empty(device=text_device if part is self.text else device)
         self.vae.place_constants(device)
 
-    def footprint(self, added_bytes: int = 0, **of_the_cache: int) -> Footprint:
+    def footprint(self, added_bytes: int = 0, **of_the_cache: Any) -> Footprint:
         return Footprint(
             weight_bytes=parameter_bytes(self) + added_bytes,
             layers=self.sizes.transformer.layers,

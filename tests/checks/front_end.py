@@ -1,24 +1,35 @@
-"""What the front end adds to a step, and how many steps a second it can carry, when the model costs nothing.
+"""What the front end adds to a step when the model costs nothing, beside a bare WebSocket echo of the same bytes.
 
-Everything but the model is real: the socket, validation, 14B-size canvases and journals, routing and Ray. The replicas
-and the clients share this machine's cores with the front end, so its own CPU time per step is reported too.
+Everything but the model is real: the socket, validation, pictures and journals of the released sizes, and the disk.
+With ARGS=fleet it times routing and Ray instead, whose replicas share this machine's cores with the front end.
 """
 
+import asyncio
+import multiprocessing
 import os
+import socket
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import psutil
+import websockets
+from openpi_client import msgpack_numpy as openpi
+from websockets.sync.client import connect
 
 from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
 from dreamserve_dreamzero.built_in import random_14b
 from dreamserve_dreamzero.policy import DreamZeroPolicy
+from tests.checks.long_episode import ACTIONS
 from tests.support.episodes import ROOT
+from tests.support.lingbot import CAMERAS, drawn_actions, drawn_picture
 from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process
 
 ROBOTS, STEPS, ROUNDS = 8, 24, 5
+EARLY, LATE, PAUSE_SECONDS = slice(4, 28), slice(100, 124), 0.03
 
 
 class FreeModel(Model):
@@ -46,16 +57,82 @@ class FreePolicy(DreamZeroPolicy):
         return FreeModel()
 
 
+def dreamzeros_messages():
+    """For each step, the messages of NVIDIA's client."""
+    robot = FreePolicy(ModelOptions()).robots[None]
+    frames = {c.key: np.stack([drawn_picture(i, t, 180, 320) for t in range(4)]) for i, c in enumerate(robot.cameras)}
+    for step in range(LATE.stop):
+        state = {state.key: np.add(state.low, state.high) / 2 + step / 1000 for state in robot.state}
+        yield [openpi.packb(frames | state | {"prompt": "put the cup in the bowl", "session_id": "arm"})]
+
+
+def lingbots_messages(numbered):
+    """Those of Robbyant's RoboTwin client, with an id so that they are saved, or else those of ours."""
+    views = [{key: drawn_picture(i, index, 240, 320) for i, key in enumerate(CAMERAS)} for index in range(8)]
+    named = {"session_id": f"arm {numbered}", "prompt": "Hang the mug on the rack."}
+    for step in range(LATE.stop):
+        seen, actions = views[: (1, 4, 8)[min(step, 2)]], drawn_actions(step, ACTIONS) / 10
+        if numbered:
+            clips = {key: np.stack([view[key] for view in seen]) for key in CAMERAS}
+            executed = actions.reshape(16, -1).T[16 * (step == 1) :] if step else None
+            yield [openpi.packb(named | clips | {"step_index": step, "executed": executed})]
+        else:
+            first = {"compute_kv_cache": True, "obs": seen, "state": actions} if step else {"reset": True}
+            yield [openpi.packb(named | message) for message in (first, {"obs": views[0]})]
+
+
+def serve_echo(listener):
+    async def echo(connection):
+        async for message in connection:
+            await connection.send(message)
+
+    async def serve():
+        await (await websockets.serve(echo, sock=listener, max_size=None, compression=None)).serve_forever()
+
+    asyncio.run(serve())
+
+
+def time_beside_echo(name, url, steps):
+    def exchange(connection, messages):
+        time.sleep(PAUSE_SECONDS)  # a robot runs its chunk meanwhile
+        start = time.perf_counter()
+        for message in messages:
+            connection.send(message)
+            assert isinstance(reply := connection.recv(), bytes), reply
+        return 1000 * (time.perf_counter() - start)
+
+    listener, options = socket.create_server(("127.0.0.1", 0)), {"max_size": None, "compression": None, "proxy": None}
+    (process := multiprocessing.get_context("fork").Process(target=serve_echo, args=[listener], daemon=True)).start()
+    with connect(url, **options) as ours, connect(f"ws://127.0.0.1:{listener.getsockname()[1]}", **options) as echo:
+        ours.recv()
+        times = np.array([(exchange(ours, messages), exchange(echo, messages)) for messages in steps])
+    process.kill()
+    (early, _), (late, _), (_, bare) = (np.median(times[part], axis=0) for part in (EARLY, LATE, slice(4, None)))
+    print(f"| {name} | {early:.1f} | {late:.1f} | {bare:.1f} | {np.median(times[4:, 0]) / bare:.1f} |", flush=True)
+
+
 def measure(folder):
     (metadata := Path(folder, "free-0.dist-info")).mkdir()
     (metadata / "METADATA").write_text("Name: free\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[dreamserve.models]\nfree = tests.checks.front_end:FreePolicy\n")
+    models = "free = tests.checks.front_end:FreePolicy\nfree-lingbot = tests.checks.long_episode:free_policy"
+    (metadata / "entry_points.txt").write_text(f"[dreamserve.models]\n{models}\n")
     environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "OMP_NUM_THREADS": "1"}
+    if "fleet" in sys.argv:
+        return measure_fleet(environment)
+    print("| ms for a step | Early | Late | Echo | Times the echo |")
+    durable = "--device", "cpu", "--state-dir", Path(folder, "state")
+    with serve_process("free", *durable, env=environment) as server:
+        time_beside_echo("DreamZero", server.url, dreamzeros_messages())
+    with serve_process("free-lingbot", *durable, env=environment) as server:
+        time_beside_echo("LingBot-VA, a numbered step", server.url, lingbots_messages(numbered=True))
+        time_beside_echo("LingBot-VA, a commit and a prediction", server.url, lingbots_messages(numbered=False))
+
+
+def measure_fleet(environment):
     robot = FreePolicy(ModelOptions()).robots[None]
-    for name, fleet in (("one server", ()), ("a fleet", ("--replicas", 1))):
-        with serve_process("free", *fleet, "--device", "cpu", env=environment) as server:
-            added = time_one_robot(server.url, robot, 100)["added_ms"]
-        print(f"{name} adds {added['p50']:.1f} ms to a step ({added['min']:.1f} to {added['max']:.1f}, n=100)")
+    with serve_process("free", "--replicas", 1, "--device", "cpu", env=environment) as server:
+        added = time_one_robot(server.url, robot, 100)["added_ms"]
+    print(f"a fleet adds {added['p50']:.1f} ms to a step ({added['min']:.1f} to {added['max']:.1f}, n=100)")
     with serve_process("free", "--replicas", 2, "--device", "cpu", env=environment) as server:
         front_end = psutil.Process(server.process.pid)
         before = sum(front_end.cpu_times()[:2])

@@ -34,11 +34,21 @@ def test_a_session_that_changes_its_guidance_rebuilds_bit_for_bit(droid, chunks)
     ]
     with droid.robot() as robot:
         kept = [robot.ask(request)["actions"] for request in requests]
-    chunks.check(2, kept[2])  # so the unguided calls committed the negative branch too
+    chunks.check(2, kept[2])  # so the negative branch was committed when it was needed
     for request, expected in zip(requests, kept, strict=True):
         robot = droid.robot()
         np.testing.assert_array_equal(robot.ask(request | {"session_id": "changes"})["actions"], expected)
         droid.hang_up(robot)
+
+
+def test_an_unguided_session_holds_half_the_blocks_until_it_needs_the_rest(serve, chunks):
+    server = serve(sampling=["guidance_scale=1"], kv_blocks=28, steps="0")
+    robot, seen = server.robot(), []
+    for request, scale in zip(chunks.requests, (1, 1, 5), strict=False):
+        reply = robot.ask(request | {"sampling_params": {"guidance_scale": scale}})
+        seen.append((reply["session"]["history"], server.blocks_held()))
+    assert seen == [("new", 1), ("kept", 3), ("rebuilt", 10)]
+    assert (server.engine.backend.runner.plan.robots, make_runner(DROID, kv_blocks=28).plan.robots) == (5, 2)
 
 
 def test_the_setting_as_flags_a_file_and_python_give_it(tmp_path):

@@ -67,7 +67,7 @@ def test_a_hundred_abandoned_ids_on_one_socket(server):
 
 
 def test_the_control_without_capacity_eviction_runs_dry(server, monkeypatch):
-    monkeypatch.setattr(BlockPool, "_victims", lambda *_: iter(()))
+    monkeypatch.setattr("dreamserve.runner.blocks.victims", lambda *_: [])
     robot = server.robot(patience=PATIENCE)
     for number in range(7):
         robot.ask(QUICK | {"session_id": f"control {number}"})

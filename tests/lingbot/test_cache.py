@@ -129,3 +129,14 @@ def test_large_pictures_are_kept_at_the_models_size(runner):
 def test_the_smallest_caches_and_chunks_pass_the_warm_up(tmp_path, changes):
     (tmp_path / "robot.json").write_text(json.dumps(json.loads(SMALL.read_text()) | changes))
     assert warm_up(lingbot_runner(tmp_path / "robot.json"), durable=True).step_seconds > 0
+
+
+def test_without_guidance_a_session_holds_one_branch_and_can_turn_it_on(runner, alone):
+    unguided = FEW | {"guidance_scale": 1}
+    results, state = run_steps(runner, sliding(), 6, **unguided), runner.policy.layout.state_blocks
+    held = runner.pool.state().held
+    assert (len(held[results[-1].journal.episode]) - state, runner.plan.footprint.resting_blocks - state) == (2, 4)
+    guided = run_step(runner, results[-1].journal, model_requests(runner.policy, sliding(), **FEW)[6])
+    assert guided.history == "rebuilt" and np.array_equal(guided.actions, alone[6].actions)
+    again = rebuilt_step(runner, results[4], model_requests(runner.policy, sliding(), **unguided)[5])
+    np.testing.assert_array_equal(again.actions, results[5].actions)

@@ -9,7 +9,6 @@ import pytest
 from dreamserve.config import Config
 from dreamserve.planning.machine import inspect_machine
 from dreamserve.planning.plan import make_plan
-from dreamserve.runner.blocks import BlockPool
 from tests.support.checkpoints import open_model
 from tests.support.lingbot import QUICK, SMALL, TINY, sliding
 from tests.support.robots import ServerSaid
@@ -55,7 +54,7 @@ def test_more_abandoned_ids_than_the_cap(server):
 
 
 def test_the_control_without_capacity_eviction_runs_dry(server, monkeypatch):
-    monkeypatch.setattr(BlockPool, "_victims", lambda *_: iter(()))
+    monkeypatch.setattr("dreamserve.runner.blocks.victims", lambda *_: [])
     robot = server.robot(patience=PATIENCE)
     with pytest.raises(ServerSaid, match="pool is exhausted"):
         for number in range(50):

@@ -278,7 +278,7 @@ def test_any_message_gives_a_request_or_a_refusal(server, kind, changes):
 
 
 def test_the_manuals_example(server):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/lingbot-va.md").read_text(), re.S)[1]
+    example = re.search(r"```python\n(import numpy.*?)```", (ROOT / "docs/lingbot-va.md").read_text(), re.S)[1]
     exec(example.replace("29056", server.url.rpartition(":")[2]), names := {})
     names["client"]._ws.close()
     assert names["action"].shape == (16, 2, 16) and len(names["seen"]) == 8

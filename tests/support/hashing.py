@@ -39,6 +39,9 @@ class HashPolicy(DreamZeroPolicy):
     def footprint(self, placement):
         return _footprint(placement)
 
+    def blocks(self, journal, request, ranks):
+        return super().blocks(journal, replace(request, sampling={"guidance_scale": 5}), ranks)
+
     def load(self, placement):
         return HashModel(self.spec.variants[None].window)
 

@@ -65,11 +65,12 @@ export function showStatus(status) {
   $("#refusals").dataset.tone = causes.length ? "warn" : "";
 }
 
-function alerts({ problem, steps, state_dir, recording }) {
+function alerts({ problem, steps, crowding, state_dir, recording }) {
   const dropped = recording?.dropped && `${plural(recording.dropped, "step")} dropped`;
   return [
     ["bad", "Not serving", problem],
     ["bad", "State directory", state_dir?.error],
+    ["warn", "Pool full", crowding],
     ["warn", "Recording", facts(recording?.error, dropped)],
     ["warn", "Failures", steps.failed && `${plural(steps.failed, "step")} failed; the events below say why`],
   ].filter(([, , text]) => text);

@@ -1,6 +1,7 @@
 """How the two guidance branches are run. Branch 0 has the robot's prompt, branch 1 the negative prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,11 @@ from torch import Tensor
 
 Pass = Callable[[slice], Tensor]  # rows of the branches held here -> their flows, (rows, n) float32
 _FIRST, _SECOND = slice(0, 1), slice(1, 2)
+
+
+def held_branches(sampling: Mapping[str, Any], ranks: int) -> int:
+    """On each rank. At a scale of 1 the negative branch cancels, so it is committed only once a request needs it."""
+    return 2 if ranks == 1 and sampling["guidance_scale"] != 1 else 1
 
 
 class Guidance:
@@ -28,6 +34,11 @@ class Guidance:
     def positive(self, run: Pass) -> Tensor | None:
         """None where the positive branch is not held."""
         return run(_FIRST)[0]
+
+
+class NoGuidance(Guidance):
+    def __init__(self) -> None:
+        self.held, self.batches = (0,), [_FIRST]
 
 
 class SplitGuidance(Guidance):

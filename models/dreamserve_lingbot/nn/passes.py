@@ -43,6 +43,7 @@ class Pass(NamedTuple):
 
     modality: Literal["video", "actions"]
     branches: int
+    held: int  # branches in the cache
     place: int
     commit: bool = False  # only its keys and values are wanted
     sees_evicted: bool = False  # the actions of the chunk that has just left the ring
@@ -85,24 +86,27 @@ class Passes:
         """(B, 512, text width)."""
         embedded = self._transformer.text_embedder(text)
         for layer, context in zip(self._transformer.layers, self._context, strict=True):
-            torch._foreach_copy_([context.keys, context.values], layer.cross_attn.project(embedded))
+            torch._foreach_copy_(
+                [part[: len(text)] for part in (context.keys, context.values)], layer.cross_attn.project(embedded)
+            )
 
     def set_chunk(self, chunk: int) -> None:
         table = self._positions.table(chunk)
         for name, buffers in self._buffers.items():
             buffers.rotary.copy_(table[:, self._rows[name]])
 
-    def of_commit(self, chunk: int) -> tuple[Pass, Pass]:
+    def of_commit(self, chunk: int, held: int) -> tuple[Pass, Pass]:
         place = self._layout.place_of(chunk)
-        return Pass("video", BRANCHES, place, commit=True), Pass("actions", BRANCHES, place, commit=True)
+        return Pass("video", held, held, place, commit=True), Pass("actions", held, held, place, commit=True)
 
     def of_prediction(self, chunk: int, video_branches: int, action_branches: int) -> tuple[Pass, Pass, Pass]:
         """Denoising video; imagining it, in the branches that the actions read; and denoising actions."""
         place, evicted = self._layout.place_of(chunk), chunk > self._layout.ring_places
+        held = max(video_branches, action_branches)
         return (
-            Pass("video", video_branches, place, sees_evicted=evicted),
-            Pass("video", action_branches, place, commit=True, sees_evicted=evicted),
-            Pass("actions", action_branches, place),
+            Pass("video", video_branches, held, place, sees_evicted=evicted),
+            Pass("video", action_branches, held, place, commit=True, sees_evicted=evicted),
+            Pass("actions", action_branches, held, place),
         )
 
     def run(self, kind: Pass, cache: Cache, tokens: Tensor, time: Tensor | None = None, given: bool = False) -> Tensor:
@@ -121,7 +125,8 @@ class Passes:
 
         def kinds() -> Iterator[Pass]:
             for chunk in range(self._layout.ring_places + 2):
-                yield from (*self.of_commit(chunk), *self.of_prediction(chunk, video_branches, action_branches))
+                yield from self.of_commit(chunk, cache.branches)
+                yield from self.of_prediction(chunk, video_branches, action_branches)
 
         def scramble(kind: Pass, seed: int) -> list[Tensor]:
             """Gives the pass other inputs, and returns what it writes."""
@@ -140,7 +145,7 @@ class Passes:
         buffers, embodiment, rows = self._buffers[kind.modality], self._layout.embodiment, slice(kind.branches)
         before = kind.place * embodiment.chunk_tokens + (self._rows[kind.modality].start or 0)
         following = embodiment.action_tokens if kind.sees_evicted else 0
-        history, time = History(cache.places, BRANCHES, rows, before, kind.commit, following), buffers.time
+        history, time = History(cache.places, kind.held, rows, before, kind.commit, following), buffers.time
         with preferring(self._attention[kind.modality]):
             tokens = buffers.layers.embed(buffers.tokens)
             x = run_layers(self._transformer.blocks, tokens, time[:6], Rotary(*buffers.rotary), self._context, history)
