@@ -1,6 +1,7 @@
 """Serve a model to robots. Without MODEL, the demo."""
 
 import argparse
+import ctypes
 import logging
 import os
 
@@ -10,6 +11,8 @@ from dreamserve.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, SETTINGS)
@@ -18,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     on_stop(lambda *_: os._exit(0))  # until there is a server, there is nothing to finish
     config = read_config(arguments)
+    _keep_freed_memory()
 
     from dreamserve.server.listener import reserve_port
 
@@ -39,3 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError(failure)
     log.info("stopped")
     return 0
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each request's megabytes back to the system, and faulting them in again costs more than a copy."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -54,7 +54,7 @@ class Backend(ABC):
 
     def run(self, journal: Journal, request: Request, urgent: bool) -> Future[Chunk]:
         step = QueuedStep(journal, request, block_need(self._policy, journal.arrays, request, self._ranks), urgent)
-        step.future.add_done_callback(lambda _: self._forget(step))
+        step.future.add_done_callback(self._forget)  # not of the step, or the cycle would keep its pictures
         self._enqueue(step)
         return step.future
 
@@ -138,7 +138,7 @@ class Backend(ABC):
     def _enqueue(self, step: QueuedStep) -> None:
         """High priority first, and then first come, first served. A step that must start again keeps its place."""
         with self._changed:
-            self._forget(step)
+            self._forget(step.future)
             if self.failed.done() or self.draining:
                 step.fail(StepError(self.failed.result()) if self.failed.done() else Dropped())
             else:
@@ -159,8 +159,7 @@ class Backend(ABC):
         with self._changed:
             return [step.journal.episode for step in self._waiting]
 
-    def _forget(self, step: QueuedStep) -> None:
+    def _forget(self, future: Future[Chunk]) -> None:
         with self._changed:
             for steps in (self._waiting, self._running):
-                if step in steps:
-                    steps.remove(step)
+                steps[:] = [step for step in steps if step.future is not future]

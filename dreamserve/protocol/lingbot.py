@@ -60,7 +60,7 @@ def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
 def read_step(
     frame: bytes, message: Message, policy: Policy, defaults: Defaults, reading: Reading
 ) -> tuple[Step, ReplyForm]:
-    step = read_envelope(frame, message, policy, defaults)
+    step = read_envelope(frame, message, policy, defaults, reading)
     robot, named = step.robot, step.request.sampling
     step = replace(step, cameras=tuple(camera.key for camera in robot.cameras), conversions=reading.conversions)
 
@@ -85,7 +85,7 @@ def read_step(
         first = _read_pictures(message, robot, (1,), reading)
     except Refusal as refusal:
         first = Refusal(str(refusal), refusal.cause)  # without the traceback, which holds the message
-    return replace(step, digest="", follow=partial(_predict, policy, first)), _Form(has_action=True)
+    return replace(step, follow=partial(_predict, policy, first)), _Form(has_action=True)
 
 
 async def _commit(named: Message, pictures: int, step: Step, last: Chunk | None, received: bool) -> Step:

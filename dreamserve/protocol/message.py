@@ -15,6 +15,7 @@ from dreamserve.protocol.step import PRIORITIES, Chunk, Step
 from dreamserve.protocol.values import Message, optional_text, plain, read_id, read_setting, read_switch
 from dreamserve.recipe import Recipe, defaults
 from dreamserve.robot import Observation
+from dreamserve_client.background import in_background
 
 _ID_KEYS = ("session_id", "env_id")
 _EFFORT_PER_CHARACTER = 16 << 10  # cleaning text is slow, and a prompt of a thousand characters is no robot's
@@ -51,7 +52,7 @@ def session_map(chunk: Chunk) -> dict[str, Any]:
     }
 
 
-def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults) -> Step:
+def read_envelope(frame: bytes, message: Message, policy: Policy, given: Defaults, reading: Reading) -> Step:
     """The step as yet without an observation. Its sampling is only what the message names."""
     session_id, env_id = read_ids(message)
     adapter = _read_adapter(message, policy, given.adapter)
@@ -61,6 +62,7 @@ def read_envelope(frame: bytes, message: Message, policy: Policy, given: Default
     priority = optional_text(message, "priority")
     if priority not in (None, *PRIORITIES):
         raise Refusal(f"'priority' is {priority!r}; expected 'normal' or 'high'", "value")
+    reading.digest = in_background(lambda: hashlib.sha256(frame).hexdigest()).result
     return Step(
         robot=policy.robots[adapter],
         request=Request({}, sampling, adapter, return_video),
@@ -68,7 +70,6 @@ def read_envelope(frame: bytes, message: Message, policy: Policy, given: Default
         env_id=env_id,
         priority=priority or given.priority,
         return_video=return_video,
-        digest=hashlib.sha256(frame).hexdigest(),
         message=frame if given.record else b"",
     )
 
@@ -90,7 +91,8 @@ def prepared(step: Step, policy: Policy, observation: Observation, reading: Read
         raise
     except Exception as error:  # not passed on as it is: a future that is given StopIteration never ends
         raise StepError(f"the model could not prepare the request: {one_line(error)}") from error
-    return replace(step, request=request, prompt=observation.prompt, state=observation.state, picture=picture)
+    step = replace(step, request=request, digest=reading.digest(), picture=picture)
+    return replace(step, prompt=observation.prompt, state=observation.state)
 
 
 def read_map(frame: bytes) -> Message:

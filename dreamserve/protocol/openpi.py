@@ -69,7 +69,7 @@ def read_reset(message: Message) -> tuple[Reset, ReplyForm] | None:
 def read_step(
     frame: bytes, message: Message, policy: Policy, defaults: Defaults, reading: Reading
 ) -> tuple[Step, ReplyForm]:
-    step, index = read_envelope(frame, message, policy, defaults), read_index(message)
+    step, index = read_envelope(frame, message, policy, defaults, reading), read_index(message)
     if read_switch(message, "reset") or defaults.history is False or (step.robot.commits and index is None):
         index = 0
     observation, cameras, stacked = read_observation(message, step.robot, index, reading)

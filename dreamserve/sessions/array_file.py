@@ -17,9 +17,11 @@ a session's file that is older than its arrays. The next save may overwrite it, 
 import hashlib
 import json
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -59,32 +61,38 @@ class Layout:
     arrays: Mapping[str, _Stored] = field(default_factory=dict)
     entries: tuple[Extent, ...] = ()  # oldest first
     stamp: Stamp | None = None
+    ahead: tuple[_Stored, ...] = ()  # on the disk already, for the next save to name
+    keeps: tuple[str, ...] = ()  # the last request's inputs that went into the journal as they were
 
     def is_live(self) -> bool:
         return any(stored.source and stored.source() is not None for stored in self.arrays.values())
 
     def extents(self) -> list[Extent]:
-        return [*self.entries, *(stored.extent for stored in self.arrays.values())]
+        return [*self.entries, *(stored.extent for stored in (*self.arrays.values(), *self.ahead))]
 
 
-class Update:
-    """What takes the file from `last`, which is None if nothing is known of it, to these arrays."""
+class _Writing:
+    """Into the space that is not `taken`."""
 
-    def __init__(self, arrays: Arrays, last: Layout | None, stamp: Stamp | None) -> None:
-        self.stamp = stamp  # None: there is no file yet
-        self._writes: list[tuple[int, _Bytes]] = []  # each with its offset
-        trusted = last if last and last.stamp == stamp else Layout()
-        kept = {
-            name: stored
-            for name, stored in trusted.arrays.items()
-            if stored.source and name in arrays and stored.source() is arrays[name]
-        }
-        self.layout = trusted
-        if not (trusted.entries and len(kept) == len(arrays) == len(trusted.arrays)):
-            taken = [] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")]
-            self._holes, self._end = _free_space(taken)
-            self.layout = self._changed(arrays, kept, trusted)
-        self.size = _free_space(self.layout.extents())[1] + _END_BYTES
+    layout: Layout
+
+    def __init__(self, taken: Iterable[Extent]) -> None:
+        self._taken, self._writes = taken, list[tuple[int, _Bytes]]()  # each with its offset
+
+    @cached_property
+    def size(self) -> int:
+        last = max(self.layout.extents(), default=Extent(0, 0, ""))
+        return last.offset + _aligned(last.size) + _END_BYTES
+
+    @cached_property
+    def _holes(self) -> list[tuple[int, int]]:
+        """Each one's size and offset. The last has no end."""
+        holes, end = [], 0
+        for offset, size, _ in sorted(self._taken):
+            if offset > end:
+                holes.append((offset - end, end))
+            end = max(end, offset + _aligned(size))
+        return [*holes, (sys.maxsize, end)]
 
     def write(self, file: IO[bytes]) -> None:
         for offset, content in self._writes:
@@ -95,18 +103,58 @@ class Update:
             os.fsync(file.fileno())
 
     def finish(self, file: IO[bytes], step: int) -> Layout:
-        """Once the session's file has been replaced: say which step this is, and give back what is unused."""
+        """Say which step the session's file is now of, and give back what is unused."""
         file.seek(self.size - _END_BYTES)
         file.write(_END + step.to_bytes(8, "little"))
         file.truncate()
         return replace(self.layout, stamp=Stamp.of(os.fstat(file.fileno())))
 
-    def _changed(self, arrays: Arrays, kept: Mapping[str, _Stored], last: Layout) -> Layout:
-        added = {}
-        for name, array in storable({name: value for name, value in arrays.items() if name not in kept}).items():
+    def _store(self, arrays: Arrays) -> dict[str, _Stored]:
+        stored = {}
+        for name, array in storable(arrays).items():
             source = weakref.ref(arrays[name]) if isinstance(arrays[name], np.ndarray) else None
             extent = self._place(array.reshape(-1).view(np.uint8).data)
-            added[name] = _Stored(extent, array.dtype.str, array.shape, source)
+            stored[name] = _Stored(extent, array.dtype.str, array.shape, source)
+        return stored
+
+    def _place(self, content: _Bytes) -> Extent:
+        """In the smallest hole that it fits."""
+        room, offset = _aligned(len(content)), 0
+        if room:
+            size, offset = hole = min(hole for hole in self._holes if hole[0] >= room)
+            self._holes[self._holes.index(hole)] = size - room, offset + room
+            self._writes.append((offset, content))
+        return Extent(offset, len(content), hashlib.sha256(content).hexdigest())
+
+
+class WriteAhead(_Writing):
+    """Arrays that the next journal is expected to hold. The last save stays as it is."""
+
+    def __init__(self, arrays: Arrays, last: Layout) -> None:
+        last = replace(last, ahead=())
+        super().__init__(last.extents())
+        self.layout = replace(last, ahead=tuple(self._store(arrays).values()))
+
+
+class Update(_Writing):
+    """What takes the file from `last`, which is None if nothing is known of it, to these arrays."""
+
+    def __init__(self, arrays: Arrays, last: Layout | None, stamp: Stamp | None) -> None:
+        self.stamp = stamp  # None: there is no file yet
+        super().__init__([] if stamp is None else last.extents() if last else [Extent(0, stamp.size, "")])
+        trusted = last if last and last.stamp == stamp else Layout()
+        kept = {
+            name: stored
+            for name, stored in trusted.arrays.items()
+            if stored.source and name in arrays and stored.source() is arrays[name]
+        }
+        unchanged = trusted.entries and len(kept) == len(arrays) == len(trusted.arrays)
+        self.layout = trusted if unchanged else self._changed(arrays, kept, trusted)
+
+    def _changed(self, arrays: Arrays, kept: Mapping[str, _Stored], last: Layout) -> Layout:
+        ahead = {id(stored.source()): stored for stored in last.ahead if stored.source and stored.source() is not None}
+        added = {name: ahead[id(array)] for name, array in arrays.items() if name not in kept and id(array) in ahead}
+        added |= self._store({name: array for name, array in arrays.items() if not (name in kept or name in added)})
         stored = {**kept, **added}
         # A journal that slides would gather entries for ever, so they start again once they outnumber its arrays.
         earlier = last.entries if len(last.entries) <= len(stored) else ()
@@ -116,18 +164,6 @@ class Update:
             "added": {name: array[:3] for name, array in (added if earlier else stored).items()},
         }
         return Layout(stored, (*earlier, self._place(json.dumps(entry).encode())))
-
-    def _place(self, content: _Bytes) -> Extent:
-        """In the smallest hole that it fits, or else at the end."""
-        room, offset = _aligned(len(content)), 0
-        if room:
-            if hole := min((hole for hole in self._holes if hole[0] >= room), default=None):
-                size, offset = hole
-                self._holes[self._holes.index(hole)] = size - room, offset + room
-            else:
-                offset, self._end = self._end, self._end + room
-            self._writes.append((offset, content))
-        return Extent(offset, len(content), hashlib.sha256(content).hexdigest())
 
 
 def read(file: IO[bytes], last_entry: Extent, step: int) -> tuple[Arrays, Layout]:
@@ -158,16 +194,6 @@ def read(file: IO[bytes], last_entry: Extent, step: int) -> tuple[Arrays, Layout
         array = arrays[name] = np.frombuffer(content_of(Extent(*place)), dtype).reshape(shape).copy()
         stored[name] = _Stored(Extent(*place), dtype, array.shape, weakref.ref(array))
     return arrays, Layout(stored, tuple(reversed(extents)), Stamp.of(status))
-
-
-def _free_space(taken: Iterable[Extent]) -> tuple[list[tuple[int, int]], int]:
-    """The holes between them, each as its size and offset, and where they end."""
-    holes, end = [], 0
-    for offset, size, _ in sorted(taken):
-        if offset > end:
-            holes.append((offset - end, end))
-        end = max(end, offset + _aligned(size))
-    return holes, end
 
 
 def _aligned(size: int) -> int:

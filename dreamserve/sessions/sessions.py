@@ -141,6 +141,8 @@ class Sessions:
         """The chunk is on the disk before it is the session's last. A reset wins over a step in flight."""
         endings, loss = session.endings, decision.loss if isinstance(decision, Restart) else None
         if step.runs:
+            if self.table.store and journal.step:
+                self.table.store.write_ahead(session.key, journal.step, step.request.inputs)
             chunk = await run(journal, step)
             history = "rebuilt" if session.history is History.ON_DISK else chunk.history
             chunk = replace(chunk, history=history if journal.step else "lost" if loss else "new")

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from dreamserve.loading.home import user_folder
 from dreamserve.policy import Arrays
 from dreamserve.protocol.step import Chunk, Step
 from dreamserve.sessions import array_file, journal_file
-from dreamserve.sessions.array_file import Layout, Stamp, Update
+from dreamserve.sessions.array_file import Layout, Stamp, Update, WriteAhead
 from dreamserve.sessions.folder import Folder
 from dreamserve.sessions.ids import UNNAMED_GROUP, key_of
 from dreamserve.sessions.journal_file import Damaged, Extent
@@ -35,9 +36,7 @@ StandingOf = Callable[[str], Standing]
 _SUFFIX = ".journal"
 _ARRAYS = ".arrays"  # after the name of the session's own file
 _UNFINISHED = "journal.unfinished"
-# Up to these sizes a journal is written whole, in format 1, which takes one fsync fewer. That of a robot that commits
-# is known to grow, and is saved twice a chunk.
-WHOLE_BYTES, WHOLE_GROWING_BYTES = 8 << 20, 256 << 10
+WHOLE_BYTES = 256 << 10  # up to this size a journal is written whole, in format 1, which takes one fsync fewer
 
 
 class SessionStore:
@@ -71,6 +70,11 @@ class SessionStore:
     def save(self, key: str, chunk: Chunk, standing: StandingOf) -> asyncio.Future[list[str]]:
         """The result is the keys whose files were dropped to stay within the budget. It may raise StepError."""
         return self._call(self._save, key + _SUFFIX, chunk, standing)
+
+    def write_ahead(self, key: str, step: int, inputs: Arrays) -> None:
+        """While the device works on the step after this one. Its pictures are most of what its save will add."""
+        if key + _SUFFIX in self._layouts:
+            self._call(self._write_ahead, key + _SUFFIX, step, inputs)
 
     def delete(self, key: str) -> asyncio.Future[bool]:
         """The result is whether there was a file."""
@@ -161,6 +165,18 @@ class SessionStore:
             raise Damaged("the file of its arrays is missing") from None
         return arrays
 
+    def _write_ahead(self, name: str, step: int, inputs: Arrays) -> None:
+        """If it is left out or fails, the save writes them."""
+        folder, last = self._folder, self._layouts.get(name)
+        with suppress(OSError, StepError):
+            if last and last.keeps and name in folder.sizes and last.stamp == Stamp.of(folder.stat(name + _ARRAYS)):
+                ahead = WriteAhead({kept: inputs[kept] for kept in last.keeps if kept in inputs}, last)
+                if last.stamp and folder.used + (growth := ahead.size - last.stamp.size) <= folder.budget:
+                    with folder.open(name + _ARRAYS, "r+b") as file:
+                        ahead.write(file)
+                        self._layouts[name] = ahead.finish(file, step)
+                    folder.wrote(name, folder.sizes[name] + growth)
+
     def _save(self, name: str, chunk: Chunk, standing: StandingOf) -> list[str]:
         folder, journal, dropped = self._folder, chunk.journal, []
         # Their arrays are held weakly, so a layout whose session has left memory has nothing to compare with.
@@ -169,10 +185,13 @@ class SessionStore:
             folder.renew()
             self._renew_budget()
             update = None
-            if journal.nbytes > (WHOLE_GROWING_BYTES if chunk.step.robot.commits else WHOLE_BYTES):
+            if journal.nbytes > WHOLE_BYTES:
                 if self._error and name not in self._layouts:
                     self._try_room(journal.nbytes)
                 update = Update(journal.arrays, self._layouts.get(name), Stamp.of(folder.stat(name + _ARRAYS)))
+                held = {id(array) for array in journal.arrays.values()}
+                if keeps := tuple(key for key, array in chunk.step.request.inputs.items() if id(array) in held):
+                    update.layout = replace(update.layout, keeps=keeps)
             content = journal_file.encode(chunk, update.layout.entries[-1] if update else None)
             size = len(content) + (update.size if update else 0)
             growth = size - folder.sizes.get(name, 0)

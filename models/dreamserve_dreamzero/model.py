@@ -18,7 +18,7 @@ from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.sampling.guidance import Guidance, NoGuidance, SplitGuidance, held_branches
 from dreamserve_dreamzero.sampling.sampler import denoise
 from dreamserve_dreamzero.shapes import attention_shapes, product_rows
-from dreamserve_dreamzero.window import Window
+from dreamserve_dreamzero.window import Window, newest_canvases
 from dreamserve_wan.attention_tuning import choose_kernel
 from dreamserve_wan.loader import Reader, digest
 from dreamserve_wan.lora import merging
@@ -66,10 +66,10 @@ class DreamZero(WanModel):
             guidance = NoGuidance()
         past = window.past_frames(journal, inputs["tokens"])
         context_frames = window.context_frames(past)
-        canvases = np.concatenate([journal.get("canvases", inputs["canvases"][:0]), inputs["canvases"]])
+        canvases = newest_canvases(journal, inputs)
 
         with lease.stage("upload"):
-            pixels = self._pixels(canvases[-FRAMES_PER_CALL if past else -1 :], window)
+            pixels = self._pixels(canvases if past else canvases[-1:], window)
             state = self._upload(embodiment.normalize_state(inputs["state"], self._sizes.transformer.state_dim)[None])
             noise = self._noise(window, embodiment.robot.horizon, sampling["seed"])
             kept = {name: self._upload(journal[name]) for name in _WINDOW_ARRAYS if past and name in journal}
@@ -110,7 +110,7 @@ class DreamZero(WanModel):
             lease.yield_point()
             with lease.stage("video"):
                 video = self._decode(encoded, predicted)
-        next_journal = {"tokens": inputs["tokens"], "canvases": canvases[1 - FRAMES_PER_CALL :].copy()}
+        next_journal = {"tokens": inputs["tokens"], "canvases": canvases}
         with lease.stage("download"):
             if context_frames < window.max_context:
                 kept["latents"] = torch.cat([kept["latents"], observed], 1) if past else observed

@@ -3,7 +3,7 @@
 A session's journal holds:
 
     tokens      (n,) int64                   the prompt
-    canvases    (up to 3, 3, H, W) uint8     the newest, since a call may bring only one of the four that it needs
+    canvases    (up to 4, 3, H, W) uint8     the newest, since a call may bring only one of the four that it needs
 
 and, unless the last call closed its window:
 
@@ -20,6 +20,7 @@ from dreamserve.errors import StartupError
 from dreamserve.policy import Arrays, BlockNeed
 from dreamserve_dreamzero.checkpoint.settings import Settings
 from dreamserve_dreamzero.checkpoint.sizes import Sizes
+from dreamserve_dreamzero.robot.canvas import FRAMES_PER_CALL
 from dreamserve_dreamzero.robot.embodiment import Embodiment
 
 
@@ -57,6 +58,13 @@ class Window:
         context = self.context_frames(past)
         kept = context if context < self.max_context else 0
         return BlockNeed(total=context * branches, reused=past * branches, kept=kept * branches, layout=branches)
+
+
+def newest_canvases(journal: Arrays, inputs: Arrays) -> np.ndarray:
+    """The request's own array if that is enough, which can then be saved while the step runs."""
+    if (missing := FRAMES_PER_CALL - len(inputs["canvases"])) and "canvases" in journal:
+        return np.concatenate([journal["canvases"][-missing:], inputs["canvases"]])
+    return inputs["canvases"]
 
 
 def read_window(settings: Settings, sizes: Sizes, embodiment: Embodiment) -> Window:

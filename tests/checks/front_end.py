@@ -1,6 +1,7 @@
-"""What the front end adds to a step when the model costs nothing, beside a bare WebSocket echo of the same bytes.
+"""What the front end adds to a step beyond the model's own time, beside a bare WebSocket echo of the same bytes.
 
-Everything but the model is real: the socket, validation, pictures and journals of the released sizes, and the disk.
+The model only waits, as a host does for its GPU. All else is real:
+the socket, validation, pictures and journals of the released sizes, and the disk.
 With ARGS=fleet it times routing and Ray instead, whose replicas share this machine's cores with the front end.
 """
 
@@ -12,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import psutil
 import websockets
@@ -22,7 +24,8 @@ from dreamserve.bench.robots import time_many_robots, time_one_robot
 from dreamserve.policy import Footprint, Model, ModelOptions, Outcome
 from dreamserve_dreamzero.built_in import random_14b
 from dreamserve_dreamzero.policy import DreamZeroPolicy
-from tests.checks.long_episode import ACTIONS
+from dreamserve_dreamzero.window import newest_canvases
+from tests.checks.long_episode import ACTIONS, DEVICE_SECONDS
 from tests.support.episodes import ROOT
 from tests.support.lingbot import CAMERAS, drawn_actions, drawn_picture
 from tests.support.namespace import run_check_in_namespace
@@ -38,11 +41,13 @@ class FreeModel(Model):
 
     def step(self, journal, request, lease):
         """Returns a journal of the released model's shapes."""
-        kept = {"tokens": request.inputs["tokens"], "canvases": request.inputs["canvases"][-3:]}
+        time.sleep(DEVICE_SECONDS)
+        kept = {"tokens": request.inputs["tokens"], "canvases": newest_canvases(journal, request.inputs)}
         frames = len(lease.blocks) // 2
         if frames < 7:
             shapes = {"image": (257, 1280), "condition": (16, 9, 44, 80), "latents": (16, frames, 44, 80)}
-            kept |= {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+            kept |= {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+            kept |= {name: journal[name] for name in ("image", "condition") if frames > 1}
         return Outcome(kept, np.zeros((24, 8)), frames)
 
 
@@ -95,11 +100,14 @@ def serve_echo(listener):
 def time_beside_echo(name, url, steps):
     def exchange(connection, messages):
         time.sleep(PAUSE_SECONDS)  # a robot runs its chunk meanwhile
-        start = time.perf_counter()
+        start, replies = time.perf_counter(), []
         for message in messages:
             connection.send(message)
-            assert isinstance(reply := connection.recv(), bytes), reply
-        return 1000 * (time.perf_counter() - start)
+            replies.append(connection.recv())
+        milliseconds = 1000 * (time.perf_counter() - start)
+        return milliseconds - sum(
+            msgpack.unpackb(r)["server_timing"]["infer_ms"] for r in replies if connection is ours
+        )
 
     listener, options = socket.create_server(("127.0.0.1", 0)), {"max_size": None, "compression": None, "proxy": None}
     (process := multiprocessing.get_context("fork").Process(target=serve_echo, args=[listener], daemon=True)).start()
@@ -119,6 +127,7 @@ def measure(folder):
     environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "OMP_NUM_THREADS": "1"}
     if "fleet" in sys.argv:
         return measure_fleet(environment)
+    environment |= {"DEVICE_SECONDS": "0.04"}  # less than any real step
     print("| ms for a step | Early | Late | Echo | Times the echo |")
     durable = "--device", "cpu", "--state-dir", Path(folder, "state")
     with serve_process("free", *durable, env=environment) as server:

@@ -27,6 +27,7 @@ from tests.support.namespace import run_check_in_namespace
 from tests.support.servers import serve_process
 
 EPISODES, EARLY, LATE, AROUND = 3, 10, 50, range(-2, 3)
+DEVICE_SECONDS = float(os.environ.get("DEVICE_SECONDS", 0))
 LATENTS, ACTIONS = (48, 2, 24, 20), (16, 2, 16)
 ADDED_BYTES = 8 * 3 * 240 * 320 * 3 + 4 * np.prod(LATENTS) + 4 * 32 * 30
 MOST_BYTES, MOST_CPU = 1.05, 1.5  # as multiples of what a chunk adds, and of the early chunk's time
@@ -37,6 +38,7 @@ class FreeModel(Model):
         self.identities = {None: "costs nothing"}
 
     def step(self, journal, request, lease):
+        time.sleep(DEVICE_SECONDS)
         return Outcome(
             journals.after_step(journal, request.inputs, np.ones(LATENTS, np.float32)), np.zeros((32, 16)), 0
         )
@@ -88,6 +90,7 @@ def serve_metered(notes, arguments):
     Remote.result = lambda *call: carry(result(*call))
     Fleet._run_on = metered(Fleet._run_on, "transport", lambda: carried["bytes"])
     SessionStore._save = metered(SessionStore._save, "disk", written)
+    SessionStore._write_ahead = metered(SessionStore._write_ahead, "disk", written)
     main(arguments)
 
 

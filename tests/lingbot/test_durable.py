@@ -1,8 +1,10 @@
 """A long episode's history, on disk and across a crash."""
 
+import gc
 import os
 import shutil
 import signal
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,7 +17,7 @@ from tests.support.episodes import DATA
 from tests.support.lingbot import QUICK, SMALL, TINY, TOLERANCE, drawn_actions, drawn_picture, sliding
 from tests.support.long_episodes import CHUNKS, COMMIT_BYTES, Arm, alone, prediction, take_turns
 from tests.support.robots import PATIENCE
-from tests.support.servers import serve_process, serving
+from tests.support.servers import Gate, raising, serve_process, serving, wait_for
 
 # The server kills itself just before or just after the rename that makes a save count, if the test has left word.
 DIES_IN_A_SAVE = """
@@ -72,14 +74,19 @@ def test_three_robots_on_one_sessions_blocks_get_what_each_gets_alone_across_kil
 
 def test_a_message_writes_only_what_it_added_and_a_reset_leaves_nothing(serve, tmp_path, monkeypatch):
     """Also after the session has been read back, and when it began in format 1."""
-    run, written, write = sliding(), [], array_file.Update.write
-    monkeypatch.setattr(
-        array_file.Update,
-        "write",
-        lambda update, file: written.append(sum(len(part) for _, part in update._writes)) or write(update, file),
-    )
+    run, written, ahead, write = sliding(), [], [], array_file.Update.write
+
+    def counting(writing, file):
+        """What was written ahead counts towards the save that follows."""
+        ahead.append(sum(len(part) for _, part in writing._writes))
+        if isinstance(writing, array_file.Update):
+            written.append(sum(ahead))
+            ahead.clear()
+        write(writing, file)
+
+    monkeypatch.setattr(array_file._Writing, "write", counting)
     with monkeypatch.context() as patch, serving(TINY, embodiment=SMALL, state_dir=tmp_path) as server:
-        patch.setattr(store, "WHOLE_GROWING_BYTES", 1 << 30)
+        patch.setattr(store, "WHOLE_BYTES", 1 << 30)
         run.play(server.robot().ask, range(3), session_id="arm")
     assert journal_file.format_of(file_of(tmp_path, "arm").read_bytes()) == 1
 
@@ -92,6 +99,33 @@ def test_a_message_writes_only_what_it_added_and_a_reset_leaves_nothing(serve, t
     assert written[1::2] == [0] * 3 and all(1 < size / COMMIT_BYTES < 1.05 for size in written[2::2])
     ask({"reset": True})
     assert not os.listdir(tmp_path) and server.status()["state_dir"]["bytes"] == 0
+
+
+def test_pictures_reach_the_disk_during_their_step_and_one_that_fails_harms_no_save(serve, tmp_path, monkeypatch):
+    run, server = sliding(), serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    run.play((robot := server.robot()).ask, range(3), session_id="arm")
+    (gate := Gate(server)).hold(robot, run.commits[7] | {"session_id": "arm"})
+    arrays, picture = next(tmp_path.glob("*.arrays")), run.commits[7]["obs"][-1]["observation.images.cam_high"]
+    wait_for(lambda: picture.tobytes() in arrays.read_bytes())
+    gate.fault = raising(RuntimeError("injected"))
+    gate.open()
+    assert "injected" in robot.error(1011)
+    server.stop()
+    restarted = serve(TINY, embodiment=SMALL, state_dir=tmp_path)
+    assert run.play(restarted.robot().ask, [3, 4], session_id="arm") == ["rebuilt", "kept"]
+
+
+def test_pictures_are_freed_without_a_garbage_collection(serve):
+    run, server = sliding(), serve(TINY, embodiment=SMALL)
+    gc.disable()
+    try:
+        run.play(ask := server.robot().ask, range(2))
+        (session,) = server.engine.sessions.table.in_memory.values()
+        pictures = weakref.ref(session.last.journal.arrays["pictures.1.0"])
+        run.play(ask, range(2))  # another episode
+        wait_for(lambda: pictures() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_read_only_folder_fails_the_step_so_a_restart_goes_on_from_the_right_one(serve, tmp_path, monkeypatch):
