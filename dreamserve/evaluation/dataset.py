@@ -72,25 +72,34 @@ class Dataset:
             raise StartupError(f"{name} has no {INFO}; expected a dataset in LeRobot's format")
         with reading(INFO):
             self._info = json.loads(path.read_bytes())
+            if (storage := self._info.get("storage_format") or "lerobot") != "lerobot":
+                raise StartupError(
+                    f"{name} is a {storage.title():.40} dataset; expected LeRobot's own Parquet and video files"
+                )
             self.version = self._info["codebase_version"]
             if self.version not in VERSIONS:
                 raise StartupError(f"{name} is in LeRobot's format {self.version!r}; expected {', '.join(VERSIONS)}")
             self.fps = float(self._info["fps"])
             self.features = {key: _read_feature(spec) for key, spec in self._info["features"].items()}
             self._discarded = set(self._info.get("discarded_episode_indices") or ())
+            if (chunks_size := self._info.get("chunks_size", 1000)) < 1:
+                raise ValueError(f"chunks_size is {chunks_size}")
+            self._chunks_size = int(chunks_size)
+        self._stretches: dict[tuple[str, int, int], set[tuple[float, float, int]]] = {}  # by video, each episode's
         self.modalities = self._read_modalities()
 
     def episodes(self, chosen: Sequence[range] | None) -> list[Episode]:
         """In order. Without a choice: all but those that the dataset marks as discarded, which training leaves out."""
         found, others = {}, []
         wanted = chosen and sum(map(len, chosen))
-        for episode in self._shared_episodes() if self.version == "v3.0" else self._separate_episodes():
-            if any(episode.index in run for run in chosen) if chosen else episode.index not in self._discarded:
-                found[episode.index] = episode
-                if len(found) == wanted:
-                    break
-            else:
-                others.append(episode.index)
+        for listed in self._shared_episodes() if self.version == "v3.0" else [self._separate_episodes()]:
+            for episode in listed:
+                if any(episode.index in run for run in chosen) if chosen else episode.index not in self._discarded:
+                    found[episode.index] = episode
+                else:
+                    others.append(episode.index)
+            if len(found) == wanted:
+                break
         missing = next((index for run in chosen or () for index in run if index not in found), None)
         if missing is not None:
             raise StartupError(f"{self.name} has no episode {missing}, only {format_ranges([*found, *others])}")
@@ -99,24 +108,44 @@ class Dataset:
         return [found[index] for index in sorted(found)]
 
     def table(self, episode: Episode, columns: Sequence[str]) -> pa.Table:
-        file = self._file("data_path", episode, "data")
-        path, names = self.files.path(file), list(dict.fromkeys(columns))
-        with reading(file):
-            if missing := sorted({*names} - {*pq.read_schema(path).names}):
-                raise KeyError(missing[0])
-            rows = None if episode.place is None else [("episode_index", "=", episode.index)]
-            table = pq.read_table(path, columns=names, filters=rows, partitioning=None, use_threads=False)
-        if len(table) != episode.length or not len(table):
-            raise StartupError(f"{file} has {len(table)} rows of it; meta/episodes says {episode.length}")
+        names, file = list(dict.fromkeys(columns)), self._file("data_path", episode, "data")
+        table = self._rows(file, episode, names)
+        if not table and episode.place is not None:
+            # LeRobot's converter, up to 0.4.4, lists each later file's first episode under the file before.
+            table = self._rows(self._file("data_path", episode, "data", later=1), episode, names)
+        if not table or len(table) != episode.length:
+            self.files.path(file)  # which may be missing
+            raise StartupError(f"{file} has {len(table or ())} rows of it; meta/episodes says {episode.length}")
         return table
 
     def video(self, episode: Episode, feature: str) -> Video:
         file = self._file("video_path", episode, f"videos/{feature}", video_key=feature)
         if episode.place is None:
             return Video(self.files.path(file), file, self.fps)
-        with reading("meta/episodes"):
-            start, end = (float(episode.place[f"videos/{feature}/{edge}_timestamp"]) for edge in ("from", "to"))
+        where, start, end = self._stretch(episode, feature)
+        for other_start, other_end, other in sorted(self._stretches[where]):
+            if other != episode.index and min(end, other_end) - max(start, other_start) > 0.5 / self.fps:
+                raise StartupError(
+                    f"meta/episodes gives it {start:.2f} to {end:.2f} s of {file}, and episode {other} "
+                    f"{other_start:.2f} to {other_end:.2f} s, so one of them would get the other's frames"
+                )
         return Video(self.files.path(file), file, self.fps, start, end)
+
+    def _rows(self, file: str, episode: Episode, columns: list[str]) -> pa.Table | None:
+        if not (path := self.files.find(file)):
+            return None
+        with reading(file):
+            if missing := sorted({*columns} - {*pq.read_schema(path).names}):
+                raise KeyError(missing[0])
+            rows = None if episode.place is None else [("episode_index", "=", episode.index)]
+            return pq.read_table(path, columns=columns, filters=rows, partitioning=None, use_threads=False)
+
+    def _stretch(self, episode: Episode, feature: str) -> tuple[tuple[str, int, int], float, float]:
+        """Which video the episode is in, and from and to which second."""
+        names = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+        with reading("meta/episodes"):
+            chunk, file, start, end = ((episode.place or {})[f"videos/{feature}/{name}"] for name in names)
+            return (feature, chunk, file), float(start), float(end)
 
     @cached_property
     def tasks(self) -> dict[int, str]:
@@ -151,43 +180,54 @@ class Dataset:
             for row in self._lines(file):
                 yield Episode(int(row["episode_index"]), int(row["length"]))
 
-    def _shared_episodes(self) -> Iterator[Episode]:
-        """The files are numbered without gaps, so the hub need not be asked for a list."""
+    def _shared_episodes(self) -> Iterator[Iterator[Episode]]:
+        """Those of each file. The files are numbered without gaps, so the hub need not be asked for a list."""
         chunk = number = 0
         while True:
             file = f"meta/episodes/chunk-{chunk:03d}/file-{number:03d}.parquet"
-            if path := self.files.find(file) if chunk or number else self.files.path(file):
-                with reading(file), pq.ParquetFile(path) as parquet:
-                    wanted = ("episode_index", "length", "data/", "videos/")  # the rest is mostly statistics
-                    columns = [name for name in parquet.schema_arrow.names if name.startswith(wanted)]
-                    for batch in parquet.iter_batches(1000, columns=columns, use_threads=False):
-                        for row in batch.to_pylist():
-                            yield Episode(int(row["episode_index"]), int(row["length"]), row)
+            if self.files.find(file) if chunk or number else self.files.path(file):
+                yield self._episodes_in(file)
                 number += 1
             elif number:
                 chunk, number = chunk + 1, 0
             else:
                 return
 
+    def _episodes_in(self, file: str) -> Iterator[Episode]:
+        videos = [name for name, feature in self.features.items() if feature.dtype == "video"]
+        with reading(file), pq.ParquetFile(self.files.path(file)) as parquet:
+            wanted = ("episode_index", "length", "data/", "videos/")  # the rest is mostly statistics
+            columns = [name for name in parquet.schema_arrow.names if name.startswith(wanted)]
+            for batch in parquet.iter_batches(1000, columns=columns, use_threads=False):
+                for row in batch.to_pylist():
+                    episode = Episode(int(row["episode_index"]), int(row["length"]), row)
+                    for feature in videos:
+                        if row.get(f"videos/{feature}/from_timestamp") is not None:
+                            where, start, end = self._stretch(episode, feature)
+                            self._stretches.setdefault(where, set()).add((start, end, episode.index))
+                    yield episode
+
     def _lines(self, file: str) -> Iterator[Any]:
         with self.files.path(file).open("rb") as lines:
             yield from (json.loads(line) for line in lines if line.strip())
 
-    def _file(self, pattern: str, episode: Episode, prefix: str, **names: Any) -> str:
+    def _file(self, pattern: str, episode: Episode, prefix: str, later: int = 0, **names: Any) -> str:
         if episode.place is not None:
             with reading("meta/episodes"):
-                names |= {name: episode.place[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
+                chunk, file = (episode.place[f"{prefix}/{name}"] for name in ("chunk_index", "file_index"))
+                chunk, file = (chunk + 1, 0) if later and file + 1 == self._chunks_size else (chunk, file + later)
+            names |= {"chunk_index": chunk, "file_index": file}
         with reading(INFO):
-            if (chunks_size := self._info.get("chunks_size", 1000)) < 1:
-                raise ValueError(f"chunks_size is {chunks_size}")
-            chunk = episode.index // chunks_size
-            return self._info[pattern].format(episode_index=episode.index, episode_chunk=chunk, **names)
+            names |= {"episode_index": episode.index, "episode_chunk": episode.index // self._chunks_size}
+            return self._info[pattern].format(**names)
 
 
 def _read_feature(spec: Mapping[str, Any]) -> Feature:
     shape, names = spec.get("shape") or 1, spec.get("names")
     width = int(math.prod(shape) if isinstance(shape, list) else shape)
-    if isinstance(names, dict) and len(names) == 1:  # as {"motors": [...]}
+    if isinstance(names, dict) and all(type(column) is int for column in names.values()):  # as {"elbow": 2, ...}
+        names = sorted(names, key=names.__getitem__) if sorted(names.values()) == [*range(len(names))] else None
+    elif isinstance(names, dict) and len(names) == 1:  # as {"motors": [...]}
         [names] = names.values()
     named = isinstance(names, list) and len(names) == width
     return Feature(str(spec["dtype"]), width, tuple(map(str, names or ())) if named else ())

@@ -173,7 +173,9 @@ def _spellings(need: _Need) -> list[str]:
     names = list(need.known_as or need.names)
     names += [name.replace("observation.images.", "video.") for name in names if name.startswith("observation.images.")]
     split = (name.partition(".") for name in need.known_as or need.names)
-    return names + [f"{_LEROBOT_PREFIXES[kind]}.{rest}" for kind, _, rest in split if kind in _LEROBOT_PREFIXES]
+    names += [f"{_LEROBOT_PREFIXES[kind]}.{rest}" for kind, _, rest in split if kind in _LEROBOT_PREFIXES]
+    # Under `observation.images`, datasets drop the word from a camera's own name: wrist_image_left is wrist_left.
+    return names + [n.replace("_image", "") for n in names if n.startswith("observation.images.") and "_image" in n]
 
 
 def _by_name(dataset: Dataset, need: _Need) -> Source:

@@ -40,6 +40,8 @@ def render_report(scores: Scores, runs: Sequence[Run], episodes: Sequence[Episod
         theme=(files("dreamserve.page") / "ui" / "theme.css").read_text(encoding="utf-8"),
         caveat=wording.CAVEAT,
         distinctions=wording.distinctions,
+        worst_episode=wording.worst_episode,
+        by_episode=wording.errors_by_episode(figures),
         episode_ranges=format_ranges(figures["episodes"]),
         strokes=strokes,
         demonstrated=_DEMONSTRATED,

@@ -1,6 +1,7 @@
 """The figures, as `--json` writes them, and the moments that are worth a look. It reads one episode at a time."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from dreamserve.evaluation.dataset import Episode
 from dreamserve.evaluation.player import Run
-from dreamserve.evaluation.wording import RESEEDED, STILL, verdict
+from dreamserve.evaluation.wording import RESEEDED, STILL, Change, against_holding_still, verdict
 from dreamserve.robot import Robot
 
 MOMENTS = 6
@@ -74,27 +75,47 @@ def score(runs: Sequence[Run], episodes: Sequence[Episode]) -> Scores:
 
     rows = np.array([episode.length for episode in episodes])
     policies = {
-        name: _figures(tally, tallies[first.name], rows, robot.action_columns) for name, tally in tallies.items()
+        name: _figures(tally, tallies[first.name], rows, robot.action_columns, scale) for name, tally in tallies.items()
     }
-    servers = [_about(run) | policies[run.name] for run in runs]
+    servers, numbers = [_about(run) | policies[run.name] for run in runs], [episode.index for episode in episodes]
+    titles: dict[int, list[str]] = {}  # by an episode's position, what it is an example of
     for server in servers[1:]:
-        server["verdict"] = verdict(server, servers[0], policies.get(RESEEDED), len(episodes))
+        moved = tallies[server["name"]].distance / rows[:, None]
+        position, column = divmod(int((moved / scale).argmax()), len(scale))
+        change = Change(numbers[position], position, robot.action_columns[column], moved[position, column])
+        server["verdict"] = verdict(server, servers[0], policies.get(RESEEDED), change)
+        if change.distance:
+            titles.setdefault(position, []).append(f"where {server['name']} differs most from {first.name}")
+    for server in servers:
+        sums = tallies[server["name"]].by_episode / scale
+        ratio, certain = _ratio(sums, tallies[STILL].by_episode / scale, rows)
+        server["against_holding_still"] = against_holding_still(server, policies[STILL], ratio, certain)
+        position = int(np.argmax(server["error_by_episode"]))
+        server["worst"] = {"episode": numbers[position], "column": robot.action_columns[sums[position].argmax()]}
+        titles.setdefault(position, []).append(f"the worst for {server['name']}")
+    if rest := [int(position) for position in np.argsort(servers[0]["error_by_episode"]) if position not in titles]:
+        titles[rest[len(rest) // 2]] = ["a typical episode"]
+
     figures = {
-        "episodes": [episode.index for episode in episodes],
+        "episodes": numbers,
         "control_steps": int(rows.sum()),
         "columns": robot.action_columns,
         "fps": robot.fps or first.dataset.fps,
         "servers": servers,
         "baselines": {name: policies.get(name) for name in (STILL, RESEEDED)},
     }
+    examples = {", and ".join(what): episodes[position] for position, what in titles.items()}
+    return Scores(figures, _choose_moments(worst), examples)
 
-    ranked = np.argsort((tallies[first.name].by_episode / scale).sum(axis=1) / rows)
-    apart = sum((tallies[run.name].distance / scale).sum(axis=1) for run in runs) / rows
-    examples = {int(ranked[(len(ranked) - 1) // 2]): "A typical episode"}
-    examples.setdefault(int(ranked[-1]), f"The worst for {first.name}")
-    if apart.any():
-        examples.setdefault(int(apart.argmax()), "Where the servers differ most")
-    return Scores(figures, _choose_moments(worst), {title: episodes[position] for position, title in examples.items()})
+
+def _ratio(sums: np.ndarray, still: np.ndarray, rows: np.ndarray) -> tuple[float | None, bool]:
+    """A server's error over that of holding still, where a state reports the pose, and whether it is surely not 1."""
+    if not (known := ~np.isnan(still).any(axis=0)).any():
+        return None, False
+    sums, still = (errors[:, known].sum(axis=1, keepdims=True) for errors in (sums, still))
+    bounds = interval(sums - still, rows)
+    ratio = sums.sum() / still.sum() if still.any() else math.inf if sums.any() else 1.0
+    return float(ratio), bounds is not None and bool(bounds.prod() > 0)
 
 
 def _choose_moments(worst: Sequence[list[Moment]]) -> list[Moment]:
@@ -114,15 +135,22 @@ def _about(run: Run) -> dict[str, Any]:
     return where | {"settings": described.runtime | described.settings, "inputs": results.inputs}
 
 
-def _figures(tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[str]) -> dict[str, Any]:
+def _figures(
+    tally: _Tally, first: _Tally, rows: np.ndarray, columns: Sequence[str], scale: np.ndarray
+) -> dict[str, Any]:
+    def listed(values: np.ndarray) -> list[Any]:
+        """What is not known is None, since JSON has no NaN."""
+        return np.where(np.isnan(values), np.array(None), values).tolist()
+
     def by_column(values: np.ndarray) -> dict[str, Any]:
-        """The last axis is the columns'. What is not known is None, since JSON has no NaN."""
-        return dict(zip(columns, np.where(np.isnan(values), np.array(None), values).T.tolist(), strict=True))
+        """The last axis is the columns'."""
+        return dict(zip(columns, listed(values.T), strict=True))
 
     figures: dict[str, Any] = {
         "mae": by_column(tally.by_episode.sum(axis=0) / rows.sum()),
         "mae_by_row": by_column(tally.by_row / np.where(tally.rows_seen, tally.rows_seen, np.nan)[:, None]),
         "mae_by_episode": by_column(tally.by_episode / rows[:, None]),
+        "error_by_episode": listed((tally.by_episode / scale).mean(axis=1) / rows),
     }
     if tally.round_trips:
         median, slow = 1000 * np.percentile(np.concatenate(tally.round_trips), [50, 95])

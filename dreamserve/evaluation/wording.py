@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Figures = Mapping[str, Any]
 
@@ -13,7 +13,17 @@ CAVEAT = (
     "another good way to do the task counts as error. Use it to choose what to try on the robot."
 )
 _COLUMNS_NAMED = 4
+_EPISODES_LISTED = 12
 _WIDTH = 110
+
+
+class Change(NamedTuple):
+    """Where a server's actions are furthest from the first server's, for the column's range."""
+
+    episode: int
+    position: int  # in the list of episodes
+    column: str
+    distance: float
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -41,15 +51,37 @@ def direction(server: Figures, column: str) -> str | None:
     return "worse" if low > 0 else "better" if high < 0 else None
 
 
-def verdict(server: Figures, first: Figures, reseeded: Figures | None, episodes: int) -> str:
+def against_holding_still(server: Figures, still: Figures, ratio: float | None, certain: bool) -> str:
+    """`ratio` is of their errors, over all columns."""
+    name = server["name"]
+    if ratio is None:
+        return f"{name} cannot be compared with holding still, since its robot reports no pose."
+    if ratio == math.inf:
+        return f"{name} is worse than holding still, which has no error at all."
+    if ratio > 0.99:
+        relation = "is worse than" if certain and ratio > 1.05 else "does not beat"
+        return f"{name} {relation} holding still, with {ratio:,.1f} times its error."
+    doubt = "" if certain else ", though that may be chance"
+    sentence = f"{name} beats holding still, with {percent(ratio)} of its error{doubt}."
+    if worse := [c for c, error in still["mae"].items() if error is not None and server["mae"][c] > error]:
+        sentence += f" It does not in {_first_few(worse)}."
+    return sentence
+
+
+def verdict(server: Figures, first: Figures, reseeded: Figures | None, change: Change) -> str:
     name, other, columns = server["name"], first["name"], list(server["mae"])
-    if not any(server["distance"].values()):
+    if not change.distance:
         return f"{name} gives the same actions as {other}."
+    own, others = (number(one["mae_by_episode"][change.column][change.position]) for one in (server, first))
+    sentences = [
+        f"{name} differs most from {other} in {change.column} of episode {change.episode}, by "
+        f"{number(change.distance)} on average, where its error is {own} against {others}."
+    ]
     findings = {way: [c for c in columns if direction(server, c) == way] for way in ("worse", "better")}
     if not server["interval"]:
-        sentences = [f"One episode cannot tell {name} from {other}: an interval needs at least two."]
+        sentences += [f"One episode cannot tell {name} from {other}: an interval needs at least two."]
     elif any(findings.values()):
-        sentences = [
+        sentences += [
             f"{name} is {way} than {other} in {_listed(found, server, first)}."
             for way, found in findings.items()
             if found
@@ -57,7 +89,7 @@ def verdict(server: Figures, first: Figures, reseeded: Figures | None, episodes:
         if sum(map(len, findings.values())) < len(columns):
             sentences.append("In the other columns these episodes cannot tell them apart.")
     else:
-        sentences = [f"These {episodes:,} episodes cannot tell {name} from {other}."]
+        sentences += [f"Over all {len(first['error_by_episode']):,} episodes, no column can tell {name} from {other}."]
     if server["interval"] and (most := _largest_ratio({c: server["interval"][c][1] for c in columns}, first["mae"])):
         sentences.append(f"The intervals allow at most {percent(most)} more error than {other}'s in any column.")
     if reseeded and (most := _largest_ratio(server["distance"], reseeded["distance"])):
@@ -87,11 +119,17 @@ def _listed(columns: Sequence[str], server: Figures, first: Figures) -> str:
     """The largest changes first."""
     shares = {c: server["difference"][c] / first["mae"][c] if first["mae"][c] else float("inf") for c in columns}
     ordered = sorted(columns, key=lambda column: -abs(shares[column]))
-    named = [
-        f"{c} ({percent(shares[c], '+') if abs(shares[c]) < 100 else number(server['difference'][c], '+')})"
-        for c in ordered[:_COLUMNS_NAMED]
-    ]
-    return ", ".join(named) + (f" and {len(columns) - len(named)} more" if len(columns) > len(named) else "")
+    return _first_few(
+        [
+            f"{c} ({percent(shares[c], '+') if abs(shares[c]) < 100 else number(server['difference'][c], '+')})"
+            for c in ordered
+        ]
+    )
+
+
+def _first_few(names: Sequence[str]) -> str:
+    rest = len(names) - _COLUMNS_NAMED
+    return ", ".join(names[:_COLUMNS_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _largest_ratio(values: Mapping[str, float], scales: Mapping[str, float]) -> float | None:
@@ -101,6 +139,24 @@ def _largest_ratio(values: Mapping[str, float], scales: Mapping[str, float]) -> 
     return max((value / scales[column] for column, value in values.items() if value > 0), default=None)
 
 
+def errors_by_episode(figures: Figures) -> dict[str, list[str]]:
+    """A table's columns, by their titles: the episodes in which any server is furthest off, the worst first."""
+    policies = {server["name"]: server["error_by_episode"] for server in figures["servers"]}
+    badness = [max(errors) for errors in zip(*policies.values(), strict=True)]
+    listed = sorted(range(len(badness)), key=lambda position: -badness[position])[:_EPISODES_LISTED]
+    policies = {"hold still": figures["baselines"][STILL]["error_by_episode"]} | policies
+    table = {"episode": [str(figures["episodes"][position]) for position in listed]}
+    return table | {
+        name: [percent(errors[position]) for position in listed]
+        for name, errors in policies.items()
+        if None not in errors
+    }
+
+
+def worst_episode(server: Figures) -> str:
+    return "{}'s worst episode is {episode}, most of all in {column}.".format(server["name"], **server["worst"])
+
+
 def format_table(figures: Figures) -> str:
     servers, columns = figures["servers"], figures["columns"]
     first, episodes = servers[0], counted(len(figures["episodes"]), "episode")
@@ -108,6 +164,8 @@ def format_table(figures: Figures) -> str:
     for server in servers:
         trip = "round trip {median:,.0f} ms (95% within {p95:,.0f})".format(**server["round_trip_ms"])
         lines.append(f"{server['name']}  {server['saved'] or server['url']}: {distinctions(server, servers)}; {trip}")
+    lines += _paragraphs(*(server["against_holding_still"] for server in servers))
+    lines += _paragraphs(*(server["verdict"] for server in servers[1:]))
 
     table = {"mean absolute error": columns}
     baselines = {"hold still": figures["baselines"][STILL], f"{first['name']} reseeded": figures["baselines"][RESEEDED]}
@@ -123,15 +181,23 @@ def format_table(figures: Figures) -> str:
             lows, highs = (_aligned(ends, "+") for ends in zip(*server["interval"].values(), strict=True))
             spans = zip(lows, highs, (direction(server, column) or "" for column in columns), strict=True)
             table[f"{server['name']}'s 95% interval"] = ["{} to {}  {}".format(*span) for span in spans]
+    lines += _grid(table)
+    lines += _paragraphs(
+        *map(worst_episode, servers), "The worst episodes, by error as a share of the columns' ranges:"
+    )
+    lines += _grid(errors_by_episode(figures))
+    lines += _paragraphs(*figures["notes"], CAVEAT)
+    return "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+
+
+def _paragraphs(*texts: str) -> list[str]:
+    return ["", *(line for text in texts for line in textwrap.wrap(text, _WIDTH))] if texts else []
+
+
+def _grid(table: Mapping[str, Sequence[str]]) -> list[str]:
     cells = [[title, *values] for title, values in table.items()]
     widths = [max(map(len, column)) for column in cells]
-    lines.append("")
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)]
-
-    lines.append("")
-    for paragraph in (*(server["verdict"] for server in servers[1:]), *figures["notes"], CAVEAT):
-        lines += textwrap.wrap(paragraph, _WIDTH)
-    return "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True))]
 
 
 def _aligned(values: Iterable[float | None], sign: str = "") -> list[str]:

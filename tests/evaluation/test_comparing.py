@@ -1,9 +1,13 @@
 """Differences between servers, their intervals, and results that were saved."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dreamserve.errors import StartupError
+from dreamserve.evaluation.results import AnswerFolder
 from dreamserve.evaluation.scores import interval, student_t
 from dreamserve.evaluation.wording import number, percent
 from tests.support.datasets import echo_episode, evaluate, steps_run, write_dataset, write_echo, write_video
@@ -36,7 +40,7 @@ def test_every_figure_against_a_calculation_of_its_own(serve_echo, tmp_path, cap
         assert 0 < low < second["difference"][column] < high
     assert figures["control_steps"] == 229 and figures["baselines"]["another_seed"] is None
     assert 0 < first["round_trip_ms"]["median"] <= first["round_trip_ms"]["p95"]
-    assert second["verdict"].startswith("B is worse than A in joints[")
+    assert "B is worse than A in joints[" in second["verdict"]
     table = capsys.readouterr().out
     assert number(second["mae"]["joints[1]"]) in table and "B is worse" in table and "not task success" in table
 
@@ -47,10 +51,41 @@ def test_it_says_when_the_data_cannot_tell_servers_apart(serve_echo, tmp_path):
     episodes[1]["action.joints"] = np.full((20, 2), -0.9)
     dataset, urls = write_dataset(tmp_path / "data", episodes, fps=10), [serve_echo(gain).url for gain in (1, 1.1)]
     _, near, same = evaluate(dataset, *urls, urls[0])["servers"]
-    assert near["verdict"].startswith("These 2 episodes cannot tell B from A. The intervals allow at most")
+    assert "Over all 2 episodes, no column can tell B from A. The intervals allow at most" in near["verdict"]
     assert same["verdict"] == "C gives the same actions as A."
     alone = evaluate(dataset, *urls, "--episodes", 1)["servers"][1]
-    assert alone["interval"] is None and alone["verdict"].startswith("One episode cannot tell B from A")
+    assert alone["interval"] is None and "One episode cannot tell B from A" in alone["verdict"]
+
+
+def test_it_says_first_whether_each_server_beats_holding_still(serve_echo, tmp_path, capsys):
+    episodes = [echo_episode(index, 40) for index in range(6)]
+    dataset, urls = write_dataset(tmp_path / "data", episodes, fps=10), [serve_echo(gain).url for gain in (20, -1, 0)]
+    errors = {gain: sum(echo_errors(episode, gain).sum() for episode in episodes) for gain in (20, -1, 0)}
+    said = [server["against_holding_still"] for server in evaluate(dataset, *urls)["servers"]]
+    assert said[0] == f"A is worse than holding still, with {errors[20] / errors[0]:.1f} times its error."
+    assert said[1].startswith(f"B beats holding still, with {errors[-1] / errors[0]:.0%} of its error")
+    assert said[2] == "C does not beat holding still, with 1.0 times its error."
+    table = capsys.readouterr().out
+    assert table.index(said[2]) < table.index("B differs most") < table.index("mean absolute error")
+    evaluate(dataset, urls[0])
+    assert said[0] in capsys.readouterr().out
+
+
+def test_one_joint_of_one_episode_leads_the_verdict_and_the_report(serve_echo, tmp_path, capsys):
+    dataset, server = write_echo(tmp_path / "data", 15), serve_echo()
+    evaluate(dataset, server.url, server.url, "--save", tmp_path / "saved", "--episodes", "1-14")
+    answers = AnswerFolder(tmp_path / "saved" / "2")
+    answers.write(5, replace(played := answers.read(5), actions=played.actions + np.array([0, 0.8])))
+    capsys.readouterr()
+    first, second = evaluate(dataset, tmp_path / "saved", "--html", tmp_path / "report.html")["servers"]
+    assert second["verdict"].startswith("B differs most from A in joints[1] of episode 5, by 0.800 on average")
+    assert second["worst"] == {"episode": 5, "column": "joints[1]"}
+    assert first["worst"]["episode"] == 1 + np.argmax(np.sum(list(first["mae_by_episode"].values()), axis=0)) != 5
+    assert re.search(r"episode +hold still +A +B\n5 ", capsys.readouterr().out)
+    examples = re.findall(r"<summary>(.*) <span>episode (\d+)", (tmp_path / "report.html").read_text())
+    assert examples[0] == ("Where B differs most from A, and the worst for B", "5")
+    assert examples[1] == ("The worst for A", str(first["worst"]["episode"]))
+    assert examples[2][0] == "A typical episode" and len({number for _, number in examples}) == 3
 
 
 def test_a_server_without_history(serve_echo, demos):

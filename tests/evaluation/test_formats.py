@@ -5,6 +5,8 @@ import socket
 
 import huggingface_hub
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dreamserve.errors import StartupError
@@ -14,6 +16,7 @@ from dreamserve.evaluation.matching import match_robot
 from dreamserve_client.robot import Robot
 from tests.support import hub as stand_in
 from tests.support.datasets import (
+    CAMERAS,
     WRITTEN_BY_LEROBOT,
     droid_episode,
     evaluate,
@@ -77,6 +80,64 @@ def test_h264_in_several_files_and_folders(droid, tmp_path, version):
     lengths = [73, 24, 1, 49, 25]
     write_droid(tmp_path, [droid_episode(index, rows) for index, rows in enumerate(lengths)], version=version)
     check_requests(tmp_path, Robot.from_description(droid.status()["robot"]), lengths, ["a task"] * 5, {})
+
+
+def change_episode(folder, index, change):
+    for file in (folder / "meta" / "episodes").rglob("*.parquet"):
+        rows = [row | change(row) if row["episode_index"] == index else row for row in pq.read_table(file).to_pylist()]
+        pq.write_table(pa.Table.from_pylist(rows), file)
+
+
+def change_info(folder, change):
+    info = json.loads((folder / "meta" / "info.json").read_text())
+    change(info)
+    (folder / "meta" / "info.json").write_text(json.dumps(info))
+
+
+def test_the_converters_pointers_to_the_file_before(droid, tmp_path):
+    lengths = [3, 4, 5, 6, 7]
+    write_droid(tmp_path, [droid_episode(index, rows) for index, rows in enumerate(lengths)], version="v3.0")
+    change_episode(tmp_path, 2, lambda row: {"data/chunk_index": 0, "data/file_index": 0})
+    change_episode(tmp_path, 4, lambda row: {"data/chunk_index": 0, "data/file_index": 1})
+    robot = Robot.from_description(droid.status()["robot"])
+    check_requests(tmp_path, robot, lengths, ["a task"] * 5, {})
+    change_episode(tmp_path, 4, lambda row: {"data/file_index": 0})
+    with pytest.raises(StartupError, match=r"file-000\.parquet has 0 rows of it"):
+        check_requests(tmp_path, robot, lengths, ["a task"] * 5, {})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_cameras_of_public_droid_datasets(droid, tmp_path, first):
+    views = [f"exterior_{first}_left", f"exterior_{first + 1}_left", "wrist_left"]
+    episode = droid_episode(0)
+    write_droid(
+        tmp_path, [{f"observation.images.{v}": episode.pop(c) for v, c in zip(views, CAMERAS, strict=True)} | episode]
+    )
+    check_requests(tmp_path, Robot.from_description(droid.status()["robot"]), [26], ["a task"], {})
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [({"b": 1, "a": 0}, ("a", "b")), ({"motors": ["a", "b"]}, ("a", "b")), ({"a": 0, "b": 0}, ()), ({}, ())],
+)
+def test_the_names_of_columns(demos, names, read):
+    change_info(demos, lambda info: info["features"]["joints"].update(names=names))
+    assert Dataset(str(demos)).features["joints"].names == read
+
+
+def test_a_lance_dataset_is_named(demos):
+    change_info(demos, lambda info: info.update(storage_format="lance"))
+    with pytest.raises(StartupError, match="is a Lance dataset"):
+        Dataset(str(demos))
+
+
+def test_episodes_that_claim_the_same_frames_are_refused_even_if_only_one_is_chosen(serve_echo, tmp_path):
+    folder, server = write_echo(tmp_path / "demos", 4, version="v3.0"), serve_echo()
+    change_episode(folder, 1, lambda row: {"videos/camera/from_timestamp": 1.9, "videos/camera/to_timestamp": 4.0})
+    with pytest.raises(StartupError, match=r"(?s)episode 0: .* episode 1 1\.90 to 4\.00 s.*--episodes 2-3"):
+        evaluate(folder, server.url)
+    with pytest.raises(StartupError, match="would get the other's frames"):
+        evaluate(folder, server.url, "--episodes", 0)
 
 
 def test_the_user_may_reorder_columns_and_leave_out_an_optional_camera(droid, tmp_path):
