@@ -7,7 +7,7 @@ import pytest
 
 from dreamserve_client import HistoryLost, Refused, RemotePolicy, run_episode
 from tests.support.checkpoints import open_model
-from tests.support.episodes import JOINTS, LEFT, RIGHT, WRIST
+from tests.support.episodes import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.lingbot import CAMERAS, QUICK, SMALL, TINY, lingbot_at, numbered, sliding
 from tests.support.servers import replay, serving, wait_for
 
@@ -17,7 +17,7 @@ def droid_at(step, chunks):
     return chunks.requests[0] | frames | {JOINTS: chunks.requests[0][JOINTS] + step / 1000}
 
 
-def by_hand(server, chunks, starts):
+def by_hand(server, chunks, starts, droid_at=droid_at):
     """What a stock client gets for one session that asks at these control steps."""
     robot, replies = server.robot(), []
     for start in starts:
@@ -47,11 +47,20 @@ def test_it_gives_a_stock_clients_rows_and_needs_only_the_frames_that_it_sends(h
 
 @pytest.mark.parametrize("delay", [0, 5, 12, 40])
 def test_with_a_delay_two_sessions_take_turns_and_each_chunk_takes_effect_that_much_later(hashing, chunks, delay):
+    def observe(step, chunks):
+        """An arm that does not lag, so that no column has to wait for it."""
+        pose = {JOINTS: poses[step][:7], GRIPPER: poses[step][7:]} if step in poses else {}
+        return droid_at(step, chunks) | pose
+
+    poses, replies = {}, []
+    for starts in ([0], [12], [0, 24]):
+        replies.append(by_hand(hashing, chunks, starts, observe)[-1])
+        poses[starts[-1] + 12] = replies[-1][12]
+    a0, b12, a24 = replies
     with RemotePolicy(hashing.url) as policy:
-        rows, _ = simulate(policy, lambda step: droid_at(step, chunks), 48, delay=delay)
+        rows, _ = simulate(policy, lambda step: observe(step, chunks), 48, delay=delay)
         with pytest.raises(ValueError, match="only part of the episode"):
             policy.select_action(droid_at(48, chunks))
-    (a0, a24), (b12, _) = by_hand(hashing, chunks, (0, 24)), by_hand(hashing, chunks, (12, 36))
     late, fade = min(delay, 12), 3 * (delay < 12)
     np.testing.assert_array_equal(rows[: 12 + late], a0[: 12 + late])
     np.testing.assert_array_equal(rows[12 + late + fade : 24 + late], b12[late + fade : 12 + late])

@@ -181,6 +181,6 @@ def test_one_flag_does_not_answer_for_two_robots(robot):
         open_model(resized(robot), adapter=[f"a={adapter}"], layout="row", prompt_template=TEMPLATE)
 
 
-def test_the_demo_has_no_use_for_the_flag():
+def test_random_weights_have_no_use_for_the_flag():
     with pytest.raises(StartupError, match="no use for the option 'layout'"):
-        open_model("demo", layout="grid")
+        open_model("random-14b", layout="grid")

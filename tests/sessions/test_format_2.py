@@ -142,8 +142,8 @@ def test_a_journal_that_only_slides_keeps_its_size(tmp_path):
 
 
 def test_a_small_journal_is_one_file_in_format_1(tmp_path, cost):
-    """Whatever came before it. 7 MB is small, but for a robot that commits."""
-    large, small = (saved_as(Journal("", {"a": np.zeros(n, bool)}), robot=PLAIN) for n in (9 << 20, 7 << 20))
+    """Whatever came before it."""
+    large, small = (saved_as(Journal("", {"a": np.zeros(n, bool)}), robot=PLAIN) for n in (257 << 10, 256 << 10))
     with Store(tmp_path) as store:
         for saved, version in ((small, 1), (large, 2), (saved_as(Journal("")), 1), (large, 2), (small, 1)):
             assert cost(store.save, saved)["fsyncs"] == 2 * version and len(os.listdir(tmp_path)) == version
