@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from filelock import FileLock
 
 from dreamserve.errors import StartupError
 from dreamserve.loading import hub as our_hub
@@ -199,7 +198,7 @@ def test_the_disk_is_checked_and_the_weights_are_downloaded_before_any_are_place
 
 
 @pytest.mark.slow
-def test_a_stop_during_a_download_is_clean_and_the_next_start_removes_its_file(hub):
+def test_a_stop_during_a_download_is_clean_and_a_later_start_removes_its_file(hub):
     hub.stall = SHARDS[0]
     with serve_process(NAME, "--device", "cpu", wait=False, env=hub.environment) as server:
         assert hub.stalled.wait(PATIENCE) and [*hub.cache.rglob("*.incomplete")]
@@ -207,17 +206,56 @@ def test_a_stop_during_a_download_is_clean_and_the_next_start_removes_its_file(h
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
     hub.stall = None
+    os.utime(*hub.cache.rglob("*.incomplete"), (0, 0))
     open_with_downloads(make_config(NAME)).downloads.fetch()
     assert not [*hub.cache.rglob("*.incomplete")]
 
 
-def test_a_killed_downloads_file_goes_at_the_next_start_and_a_running_ones_stays(hub):
+def test_a_killed_downloads_file_goes_and_a_running_ones_stays_though_it_holds_no_lock(hub):
     model = open_with_downloads(make_config(NAME))
     killed, running = (hub.cache / "models--owner--model" / "blobs" / f"{etag}.0123abcd.incomplete" for etag in "ab")
     killed.touch(), running.touch()
-    with FileLock(hub.cache / ".locks" / "models--owner--model" / "b.lock"):
-        model.downloads.fetch()
+    os.utime(killed, (0, 0))
+    model.downloads.fetch()
     assert [*hub.cache.rglob("*.incomplete")] == [running]
+
+
+def test_a_file_that_the_hub_would_only_link_needs_no_room(hub, monkeypatch):
+    served()
+    hub.push(DROID, **{"README.md": b"new"})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    assert served(revision="main")[0] == hub.refs["main"]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "said"),
+    [
+        (403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Awaiting a review."}, r"gated \(403 Awaiting a review"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "Invalid credentials.*HF_TOKEN"),
+        (401, {"X-Error-Code": "RepoNotFound", "X-Error-Message": "Token expired"}, "may read .*Token expired"),
+        (429, {"Retry-After": "3600"}, "429 Too Many Requests; it asks for a wait of 3600 s"),
+    ],
+)
+def test_the_hubs_own_reason_is_passed_on(hub, status, headers, said):
+    hub.refusals = [(status, headers)]
+    with pytest.raises(StartupError, match=said):
+        open_model(NAME)
+
+
+def test_the_wait_that_a_rate_limit_states_is_kept(hub, monkeypatch, caplog):
+    monkeypatch.setattr(our_hub, "time", SimpleNamespace(sleep=(waits := []).append))
+    hub.refusals = [(429, {"RateLimit": '"resolvers";r=0;t=55'})]
+    assert open_model(NAME).robots[None].name == "oxe_droid"
+    assert waits == [55] and "trying again in 55 s" in caplog.text
+
+
+def test_after_hf_download_a_model_opens_offline(hub, monkeypatch):
+    hub.push(lingbot.TINY)
+    huggingface_hub.snapshot_download(NAME)
+    go_offline(monkeypatch)
+    model = open_with_downloads(make_config(NAME, embodiment=lingbot.SMALL))
+    model.downloads.fetch()
+    assert model.commit == hub.refs["main"] and model.policy.robots[None].commits
 
 
 def test_a_model_and_a_tokenizer_downloaded_beforehand_need_no_hub(tmp_path, monkeypatch):

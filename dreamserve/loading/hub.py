@@ -7,12 +7,18 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from filelock import FileLock
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from dreamserve.errors import StartupError, format_bytes, one_line
 from dreamserve.loading.home import write_whole
@@ -23,6 +29,8 @@ T = TypeVar("T")
 Commits = Mapping[tuple[str, str | None], str]  # by repository, and the revision that was asked of it
 
 RETRY_SECONDS = (0.5, 2, 8)
+_LONGEST_WAIT_SECONDS = 300  # of those that the hub states. Its rate limits are for five minutes
+_ABANDONED_SECONDS = 900  # a download that is alive writes or gives up long before
 _SERVED = "served-by-dreamserve"  # a ref in the hub's cache, so that `hf cache prune` spares its snapshot
 _WEIGHTS = (".safetensors", ".pth", ".pt", ".bin")
 
@@ -45,6 +53,8 @@ class Repository:
         """The file's path in the cache, after a download if need be; None if the commit has no such file."""
         if cached := self.cached(file):  # a path, or the hub's marker for a file that is known not to exist
             return Path(cached) if isinstance(cached, str) else None
+        if self._listed and file not in self._listed:
+            return None
         self.discard_partial_files()
         with suppress(RemoteEntryNotFoundError):  # the download below notes that in the cache, for offline starts
             check_disk(self.bytes_to_download(file), f"{file} of {self.name}")
@@ -57,6 +67,8 @@ class Repository:
 
     def read_header(self, shard: str) -> dict[str, tuple[int, ...]] | None:
         """The shapes in a safetensors file, without a download; None if there is no such file."""
+        if self._listed and shard not in self._listed:
+            return None
         with suppress(RemoteEntryNotFoundError):
             tensors = self._ask(hub.parse_safetensors_file_metadata, shard).tensors
             self.undownloaded.add(shard)
@@ -64,9 +76,10 @@ class Repository:
         return None
 
     def bytes_to_download(self, file: str) -> int:
-        """Nothing, if another commit has the same file."""
-        metadata = self._ask(_metadata, file)
-        return 0 if (self._cache / "blobs" / str(metadata.etag)).exists() else metadata.size or 0
+        """Nothing, if the cache has the same file for another commit or another repository."""
+        self._ask(_metadata, file)
+        trial: Any = self._ask(partial(hub.hf_hub_download, dry_run=True), file)
+        return trial.file_size if trial.will_download else 0
 
     def keep(self, as_default: bool) -> None:
         """Note the commit of a tag or branch for offline starts, and if asked, for starts that name no revision."""
@@ -78,11 +91,18 @@ class Repository:
                     log.warning("cannot note in %s that %s is served: %s", self._cache, self.commit, error.strerror)
 
     def discard_partial_files(self) -> None:
-        """Those of a process that was killed. The hub's client never resumes one, and holds a lock while it writes."""
-        for partial in self._cache.glob("blobs/*.incomplete"):
-            lock = self._cache.parent / ".locks" / self._cache.name / f"{partial.name.partition('.')[0]}.lock"
-            with suppress(OSError), FileLock(lock, timeout=0):
-                partial.unlink()
+        """Those of a killed process, which the hub's client never resumes. By age, as locks fail on shared disks."""
+        for file in self._cache.glob("blobs/*.incomplete"):
+            with suppress(OSError):
+                if file.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    file.unlink()
+
+    @cached_property
+    def _listed(self) -> set[str]:
+        """All the commit's files, if `hf download` has left their list. Then no request is needed to miss one."""
+        with suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return {f.path for f in hub.get_cached_repo_tree(self.name, repo_type=self._kind, revision=self.commit)}
+        return set()
 
     def _ref(self, name: str) -> str | None:
         with suppress(OSError):
@@ -105,11 +125,11 @@ class Repository:
             commit = self._ask(_metadata, "config.json", revision).commit_hash
         except RemoteEntryNotFoundError as error:
             commit = error.response.headers.get("X-Repo-Commit")
-        except _Unreachable:
+        except _Unreachable as error:
             commit = self._ref(revision) if self.revision else next((path.name for path in self._snapshots()), None)
             if commit is None:
                 raise
-            log.warning("the hub cannot be asked about %s, so its %s is taken to be %s", self.name, revision, commit)
+            log.warning("%s, so its %s is taken to be %s", error, revision, commit)
         if not re.fullmatch("[0-9a-f]{40}", commit or ""):
             raise StartupError(f"the hub did not say which commit {revision!r} of {self.name} is; see HF_ENDPOINT")
         return str(commit)
@@ -123,19 +143,41 @@ class Repository:
                 raise
             except RevisionNotFoundError as error:
                 raise StartupError(f"{self.name} has no revision {self.revision or self.commit!r}") from error
-            except RepositoryNotFoundError as error:
-                raise StartupError(
-                    f"{self.name!r} is neither a folder nor a {self._kind} on the hub that you may read (see HF_TOKEN)"
-                ) from error
             except Exception as error:  # the hub's client lets its transport's errors through
-                status = getattr(getattr(error, "response", None), "status_code", 0)
-                if not (pauses and (status == 429 or status >= 500)):
+                status, reason, wait = _answer_in(error)
+                if isinstance(error, GatedRepoError):
+                    raise StartupError(
+                        f"{self.name} is gated ({reason}); accept its terms on the hub, and run 'hf auth login' or "
+                        "set HF_TOKEN"
+                    ) from error
+                if isinstance(error, RepositoryNotFoundError):
+                    raise StartupError(
+                        f"{self.name!r} is neither a folder nor a {self._kind} on the hub that you may read "
+                        f"({reason}; see HF_TOKEN)"
+                    ) from error
+                if not (pauses and (status == 429 or status >= 500) and wait <= _LONGEST_WAIT_SECONDS):
+                    remedy = "; check HF_TOKEN, or run 'hf auth login'" if status in (401, 403) else ""
                     raise _Unreachable(
                         f"{self.name!r} is not a folder, and its {file} could not be fetched from the hub "
-                        f"({one_line(error.__cause__ or error)})"
+                        f"({reason}{remedy})"
                     ) from error
-                log.warning("the hub answered %d for %s of %s; trying again", status, file, self.name)
-                time.sleep(pauses.pop(0))
+                pause = max(pauses.pop(0), wait)
+                log.warning("the hub gave no %s of %s (%s); trying again in %g s", file, self.name, reason, pause)
+                time.sleep(pause)
+
+
+def _answer_in(error: BaseException) -> tuple[int, str, int]:
+    """The hub's status, its own reason, and the seconds that it asks us to wait."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if response is None:
+        return 0, one_line(error.__cause__ or error), 0
+    status, headers, wait = response.status_code, response.headers, 0
+    if status == 429 and (limit := parse_ratelimit_headers(headers)):
+        wait = limit.reset_in_seconds
+    elif headers.get("Retry-After", "").isdecimal():
+        wait = int(headers["Retry-After"])
+    reason = f"{status} {headers.get('X-Error-Message') or response.reason_phrase}".rstrip(".")
+    return status, reason + (f"; it asks for a wait of {wait} s" if wait else ""), wait
 
 
 def _metadata(*file: str, **where: Any) -> hub.HfFileMetadata:

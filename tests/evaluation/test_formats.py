@@ -193,6 +193,14 @@ def test_from_the_hub_only_what_the_episodes_need_and_later_without_it(hub, serv
             Dataset("owner/others")
 
 
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_after_hf_download_it_needs_no_hub(hub, serve_echo, tmp_path, monkeypatch, version):
+    hub.push(write_echo(tmp_path / "demos", version=version))
+    huggingface_hub.snapshot_download("owner/demos", repo_type="dataset")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert evaluate("owner/demos", serve_echo().url)["episodes"] == [0, 1, 2]
+
+
 def test_a_revision_on_the_hub_and_names_that_it_lacks(hub, demos):
     first, _ = hub.push(demos), hub.push(demos, **{"meta/info.json": b'{"codebase_version": "v1.6"}'})
     hub.refs["v2.0"] = first

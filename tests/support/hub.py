@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face hub, on loopback, that holds one repository: owner/model."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.refs = {}, {}
         self.downloads = []  # the files that were fetched whole
         self.failures = []  # status codes for the next reads of a header
+        self.refusals = []  # a status and headers, for the next requests of any kind
         self.stalled = threading.Event()  # set once the download of `stall` is half done
         self.stall, self.resume = None, threading.Event()
 
@@ -35,6 +37,12 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, asked = self.server, re.fullmatch(rf"/{NAME}/resolve/([^/]+)/(.+)", self.path)
+        if hub.refusals:
+            return self.answer(*hub.refusals.pop(0))
+        if api := re.match(rf"/api/(?:models/)?{NAME}/(revision|tree)/(\w+)", self.path):
+            commit = hub.refs.get(api[2], api[2])
+            files = [{"type": "file", "path": k, "size": len(v), "oid": k} for k, v in hub.commits[commit].items()]
+            return self.answer(200, {}, json.dumps(files if api[1] == "tree" else {"id": NAME, "sha": commit}).encode())
         if not asked:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         commit, file = hub.refs.get(asked[1], asked[1]), asked[2]
