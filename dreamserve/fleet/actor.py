@@ -14,6 +14,7 @@ import ray
 from dreamserve.config import Config
 from dreamserve.errors import DeviceLost
 from dreamserve.loading.families import open_model
+from dreamserve.loading.home import keep_compiled_code
 from dreamserve.loading.hub import Commits
 from dreamserve.policy import Adapter, Arrays, BlockNeed, Request
 from dreamserve.protocol.step import Chunk, Journal
@@ -79,7 +80,15 @@ class ReplicaReport:
 class RunnerActor:
     """Ray restarts it empty, and the front end has it load again."""
 
-    def __init__(self, config: Config, commits: Commits) -> None:
+    def __init__(self, config: Config, commits: Commits, threads: int) -> None:
+        keep_compiled_code()
+        import torch  # which may choose its folder for compiled code as it is imported
+
+        torch.set_num_threads(threads)  # Ray leaves an actor one, and the text encoder may run on the CPU
+        self._about = [
+            f"threads: {torch.get_num_threads()}",
+            f"compiled code: {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}",
+        ]
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
         self._config, self._commits = config, commits
         self._runner: Runner | None = None
@@ -108,7 +117,7 @@ class RunnerActor:
             robots=model.policy.robots,
             settings=settings,
             runtime=runner.runtime,
-            plan=plan.describe(),
+            plan=[*plan.describe(), *self._about],
             timings=runner.timings,
             pool=runner.pool.state(),
         )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from dreamserve.planning.gpus import refuse_unusable_gpu
 log = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 1 << 30  # only the steps in flight live there, at a few megabytes each
+_RELEASE_SECONDS = 15  # for Ray to notice that the last front end has died, and to free its replicas
 
 
 def start_fleet(config: Config, model: OpenedModel, count: int) -> Backend:
@@ -43,18 +45,39 @@ def start_fleet(config: Config, model: OpenedModel, count: int) -> Backend:
     except Exception as error:
         raise StartupError(f"cannot start or reach Ray at {address!r}: {one_line(error)}") from error
 
-    resources = ray.cluster_resources()
-    on_gpus = config.device == ("cuda",) or (config.device == ("auto",) and resources.get("GPU", 0) > 0)
-    kind = "GPU" if on_gpus else "CPU"
-    if (found := int(resources.get(kind, 0))) < count:
+    # A cluster's GPU nodes may just not be up yet, so only this machine's lack of a GPU means the CPU.
+    on_cpus = config.device == ("auto",) and address == "local" and "GPU" not in ray.cluster_resources()
+    kind = "CPU" if on_cpus or config.device == ("cpu",) else "GPU"
+    try:
+        _wait_for_room(count, kind)
+    except StartupError:
         ray.shutdown()
-        raise StartupError(f"--replicas {count} needs {count} {kind}s, and Ray has {found}")
+        raise
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get(kind)]
+    shares = [node.get("CPU", 0) // min(node[kind], count) for node in nodes]
+    threads = len(os.sched_getaffinity(0)) // count if address == "local" else min(shares)
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(int(given if given.isdecimal() else threads), 1)
     log.info("starting %d replicas on Ray, each with one %s", count, kind)
-    actor = ray.remote(RunnerActor).options(
-        num_cpus=1, num_gpus=int(on_gpus), max_restarts=-1, scheduling_strategy="SPREAD"
-    )
-    theirs = _for_replicas(config, "cuda" if on_gpus else "cpu")
-    return Fleet(config, model.policy, [actor.remote(theirs, model.downloads.commits) for _ in range(count)])
+    needs = {"num_cpus": int(kind == "CPU"), "num_gpus": int(kind == "GPU")}
+    actor = ray.remote(RunnerActor).options(**needs, max_restarts=-1, scheduling_strategy="SPREAD")
+    theirs = _for_replicas(config, "cuda" if kind == "GPU" else "cpu")
+    return Fleet(config, model.policy, [actor.remote(theirs, model.downloads.commits, threads) for _ in range(count)])
+
+
+def _wait_for_room(count: int, kind: str) -> None:
+    """Ray itself would wait for ever."""
+    import ray
+
+    needed, deadline = f"--replicas {count} needs {count} {kind}s", time.monotonic() + _RELEASE_SECONDS
+    if (found := int(ray.cluster_resources().get(kind, 0))) < count:
+        raise StartupError(
+            f"{needed}, and Ray has {found}" + "; start its nodes first, or give --device cpu" * (not found)
+        )
+    while (free := int(ray.available_resources().get(kind, 0))) < count:
+        if time.monotonic() > deadline:
+            raise StartupError(f"{needed}, and other jobs hold {found - free} of Ray's {found}; see 'ray status'")
+        time.sleep(0.5)
 
 
 def _for_replicas(config: Config, device: str) -> Config:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 1.0
 _ROUTING_SECONDS = 0.005  # how often a free replica looks again at steps that it has left to others
 _LOAD_ATTEMPTS = 3
+_PLACEMENT_SECONDS = 600  # at start-up, when another job may have been quicker to take the GPUs
 _STOP_SECONDS = 15
 _NO_POOL = PoolState(0, 0, 0, {})
 
@@ -109,7 +110,7 @@ class Fleet(Backend):
         try:
             while not self._stopped and replica.state != "refused":
                 try:
-                    replica.remote.wait_until_fresh()
+                    replica.remote.wait_until_fresh(None if self.ready.done() else _PLACEMENT_SECONDS)
                     self._admit(replica, replica.remote.result(replica.remote.send("load")))
                     while replica.load and replica.report and not self._stopped:
                         self._serve_next(replica, replica.load, replica.report.timings)

@@ -22,7 +22,7 @@ class Remote:
     def send(self, method: str, *arguments: Any) -> Any:
         return getattr(self._actor, method).remote(*arguments)
 
-    def answers_within(self, call: Any, seconds: float) -> bool:
+    def answers_within(self, call: Any, seconds: float | None) -> bool:
         return bool(ray.wait([call], timeout=seconds)[0])
 
     def result(self, call: Any, timeout: float | None = None) -> Any:
@@ -36,14 +36,19 @@ class Remote:
                 raise error.cause from None
             raise ReplicaDown(one_line(error.cause)) from None
         except ray.exceptions.RayError as error:
+            if getattr(error, "actor_init_failed", False):  # whose text ends with the node's own traceback
+                cause = str(error).strip().splitlines()[-1]
+                raise StartupError(f"it cannot start ({cause}); install the same dreamserve on every node") from error
             raise ReplicaDown(f"its process or its node died ({type(error).__name__})") from error
         return copy.deepcopy(result)  # out of Ray's object store, which a long-lived journal would pin
 
-    def wait_until_fresh(self) -> None:
-        """Until Ray has a new process for it, however long that takes. One that has been used is ended first."""
+    def wait_until_fresh(self, seconds: float | None) -> None:
+        """Until Ray has a new process for it. One that has been used is ended first."""
         while True:
             try:
-                if self.result(self.send("is_fresh")):
+                if not self.answers_within(call := self.send("is_fresh"), seconds):
+                    raise StartupError(f"Ray has found no room for it in {seconds} s; see 'ray status'")
+                if self.result(call):
                     return
                 ray.kill(self._actor, no_restart=False)
             except ReplicaDown as down:

@@ -2,11 +2,14 @@
 
 import ipaddress
 import os
+import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +17,7 @@ import pytest
 from dreamserve.fleet.actor import ReplicaReport
 from dreamserve.recording.format import open_recording
 from tests.support.checkpoints import copy_checkpoint, editing_tensors
-from tests.support.episodes import CHECKPOINTS, DROID, episode
+from tests.support.episodes import CHECKPOINTS, DROID, ROOT, episode
 from tests.support.namespace import in_namespace
 from tests.support.robots import PATIENCE
 from tests.support.servers import run_command, serve_process, wait_for
@@ -143,7 +146,7 @@ def test_no_robot_notices_a_lost_node():
     node_size = {"num_cpus": 1, "object_store_memory": 200 << 20}
     cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, **node_size})
     second = cluster.add_node(**node_size)
-    refused = run_command("serve", DROID, "--port", 0, "--replicas", 3, RAY_ADDRESS=cluster.address)
+    refused = run_command("serve", DROID, "--port", 0, "--replicas", 3, "--device", "cpu", RAY_ADDRESS=cluster.address)
     assert refused.returncode == 1 and "needs 3 CPUs, and Ray has 2" in refused.stderr
 
     with serve_process(DROID, *FLEET, env=os.environ | {"RAY_ADDRESS": cluster.address}) as server:
@@ -217,3 +220,51 @@ def test_a_mistake_of_the_policy_costs_a_fleet_one_request(chunks):
         (robot := server.robot()).send(chunks.requests[0] | {"seed": 13})
         assert "ZeroDivisionError" in robot.error(1011)
         assert chunks.play(server.robot(), [0]) == ["new"]
+
+
+@pytest.mark.slow
+@in_namespace
+@pytest.mark.long
+def test_the_manuals_recipe_for_a_cluster_and_what_can_go_wrong_with_it(tmp_path, chunks):
+    recipe = (ROOT / "docs" / "fleet.md").read_text().split("## On a cluster")[1].split("```")[1]
+    token, head, node, serve = (shlex.split(line, comments=True) for line in recipe.splitlines()[1:])
+    for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"):
+        os.environ.pop(name, None)
+    os.environ.update(HOME=str(tmp_path), RAY_TMPDIR=tempfile.mkdtemp())
+
+    def ray(words, *more, **environment):
+        words = [Path(sys.executable).with_name("ray"), *(word.replace("HEAD", "127.0.0.1") for word in words[1:])]
+        subprocess.run([*words, *more], check=True, env=os.environ | environment, timeout=300)
+
+    def refusal(*flags):
+        result = run_command("serve", DROID, "--port", 0, "--replicas", 1, *flags, RAY_ADDRESS="auto")
+        assert result.returncode == 1
+        return result.stderr
+
+    small = ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]  # all that this machine adds
+    ray(token)
+    ray(head, *small, "--num-cpus=0")
+    assert "needs 1 GPUs, and Ray has 0; start its nodes first" in refusal()
+
+    (broken := tmp_path / "broken").mkdir()
+    (broken / "dreamserve_client.py").write_text("raise ModuleNotFoundError('not on this node')")
+    ray(node, *small, "--num-cpus=0", "--num-gpus=1", PYTHONPATH=str(broken))
+    assert "cannot start (ModuleNotFoundError: not on this node)" in refusal()
+
+    ray(node, *small, "--num-cpus=1")
+    (tmp_path / "key").write_text("open-sesame")
+    own = {"MODEL": DROID, "32": 1, "key": tmp_path / "key", "state": tmp_path / "state"}
+    words, environment = [own.get(word, word) for word in serve[3:]], os.environ | dict([serve[0].split("=")])
+    with serve_process(*words, "--device", "cpu", env=environment) as server:
+        chunks.play(server.robot(additional_headers={"Authorization": "Api-Key open-sesame"}), range(2), session_id="a")
+        assert f"compiled code: {tmp_path}/.cache/dreamserve/inductor" in server.log()
+        assert "other jobs hold 1 of Ray's 1" in refusal("--device", "cpu", "--state-dir", "none")
+
+
+@pytest.mark.slow
+@in_namespace
+@pytest.mark.long
+def test_a_replica_gets_its_share_of_the_cores():
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    with serve_process(DROID, "--replicas", 1, "--device", "cpu", env=environment) as server:
+        assert f"threads: {len(os.sched_getaffinity(0))};" in server.log()
