@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sized
 from pathlib import Path
 
 from dreamserve.cli.arguments import add_settings, read_config, typed
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if address is None:
         return 1 if damaged else 0
 
-    differences, failures = [], []
+    differences, failures, incomplete = [], [], []
     for episode in episodes:
         comparison = replay(episode, address, arguments.timeout)
         differences += comparison.differences
@@ -56,6 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
         if comparison.failed:
             verdict = "FAIL"
             failures.append(comparison.left_out)
+        elif comparison.left_out:
+            verdict = verdict.replace("ok  ", "part")
+            incomplete.append(episode)
         steps = " ".join(f"{difference:.2g}" for difference in comparison.differences)
         print(f"{verdict} {episode.files[0].name} {episode.header.session_id!r}: {steps}")
         if comparison.left_out:
@@ -65,8 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not differences:
         raise StartupError("no step could be compared" + (f"; the replay {failures[0]}" if failures else ""))
     summary = f"steps: {len(differences)}; largest difference: {max(differences):.2g}; tolerance: {tolerance:g}"
-    for name, troubles in (("episodes that failed", failures), ("damaged files", damaged)):
-        if troubles:
-            summary += f"; {name}: {len(troubles)}"
-    print(summary)
-    return 0 if max(differences) <= tolerance and not failures and not damaged else 1
+    troubles: dict[str, Sized] = {
+        "episodes that failed": failures,
+        "episodes with missing steps": incomplete,
+        "damaged files": damaged,
+    }
+    print(summary + "".join(f"; {name}: {len(found)}" for name, found in troubles.items() if found))
+    return 0 if max(differences) <= tolerance and not any(troubles.values()) else 1

@@ -35,13 +35,15 @@ class Engine:
         """`port` is that of its server, if it has one."""
         self.config, self.model, self.policy, self.backend = config, model, model.policy, backend
         self.store = open_store(config, port)
+        table = SessionTable(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
+        self.recorder: Recorder | None = None
         try:
-            self.recorder = Recorder(config.record, config.record_budget, config.model_name) if config.record else None
+            if config.record:
+                self.recorder = Recorder(config.record, config.record_budget, config.model_name, table.may_go_on)
         except StartupError:
             if self.store:
                 self.store.close()
             raise
-        table = SessionTable(config.max_sessions, config.max_journal_bytes, self.store, backend.release)
         self.sessions, self._crowding = Sessions(table), Crowding()
         self._told_of_crowding_at = -math.inf
 

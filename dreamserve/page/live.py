@@ -8,9 +8,10 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 
 from dreamserve.engine.engine import Engine
+from dreamserve.page.predictions import Predictions
 from dreamserve.page.routes import page_routes
-from dreamserve.page.steps import PROMPT_CHARACTERS, describe_step
-from dreamserve.page.timeline import KeptStep, Predictions, Timeline, Track
+from dreamserve.page.steps import PROMPT_CHARACTERS, describe_step, prompts_of
+from dreamserve.page.timeline import KeptStep, Timeline, Track
 from dreamserve.sessions.events import Event
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.session import Session
@@ -28,7 +29,7 @@ def live_routes(
         if "return_video" not in engine.policy.supports:
             raise HTTPException(409, "this model predicts no video")
         if not predictions.ask(key):
-            raise HTTPException(404, "the session has ended")
+            raise HTTPException(404, "its robot has gone, or its episode is over")
 
     @router.delete("/data/sessions/{key}/video", status_code=204)
     async def cancel_video(key: str) -> None:
@@ -53,13 +54,15 @@ class _LiveSource:
         rows = [_row_out_of_memory(track) for track in tracks.values() if track.key not in sessions]
         rows += [self._row(*item) for item in sessions.items()]
         recent = list(islice(reversed(self._timeline.steps), _LATENCY_BARS))[::-1]
+        store = self._engine.store
+        unseen = {"key": key, "step": None, "on_disk": store is not None and store.holds(key)}
         return {
             "status": self._status(),
             "pools": pools,
             "sessions": rows,
             "steps": [kept.facts | {"key": kept.track.key} for kept in recent],
             "events": [self._event(event) for event in self._engine.sessions.events.newest_first()],
-            "selected": self._detail(tracks[key], step) if key in tracks else {"key": key, "step": None},
+            "selected": self._detail(tracks[key], step) if key in tracks else unseen,
         }
 
     async def find(self, key: str, step: int | None) -> KeptStep | None:
@@ -87,7 +90,8 @@ class _LiveSource:
         shown = describe_step(
             track.key, list(track.steps), step.id - track.steps[0].id, priority=step.priority, stages_ms=stages_ms
         )
-        prediction = {"state": track.prediction, "error": track.prediction_error}
+        prediction: dict[str, Any] = {"state": track.prediction, "error": track.prediction_error}
+        prediction |= {"possible": track.expects_step}
         return shown | {"prediction": prediction if "return_video" in self._engine.policy.supports else None}
 
 
@@ -108,4 +112,10 @@ def _row_out_of_memory(track: Track) -> dict[str, Any]:
 
 def _of_track(track: Track) -> dict[str, Any]:
     successor = dict(zip(("key", "id"), track.successor, strict=True)) if track.successor else None
-    return {"first_at": track.steps[0].entry.time, "address": track.steps[-1].entry.address, "successor": successor}
+    return {
+        "first_at": track.steps[0].entry.time,
+        "address": track.steps[-1].entry.address,
+        "successor": successor,
+        "prompts": prompts_of(step.entry for step in track.steps),
+        "marks": list({step.entry.history for step in track.steps} & {"rebuilt", "lost"}),
+    }

@@ -53,7 +53,7 @@ def page_routes(source: Source, lock: str | None) -> APIRouter:
 
     @router.get("/data/overview")
     async def overview(selected: str = "", step: int | None = None, listed: str = "") -> Response:
-        content = await source.overview(selected, step, listed)
+        content = await source.overview(selected, step, listed) | {"lock": lock}
         # Escaped, unlike a JSONResponse, since a file's name need not be UTF-8.
         return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), media_type="application/json")
 

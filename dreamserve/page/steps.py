@@ -2,8 +2,9 @@
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _BARS = 80
 class Still:
     """A step's picture."""
 
-    pixels: np.ndarray | bytes  # (H, W, 3) uint8, or a JPEG
+    pixels: np.ndarray | bytes  # (H, W, 3 or 4) uint8, or a JPEG
     width: int
     height: int
     views: tuple[View, ...]
@@ -61,9 +62,18 @@ def lateness(robot: Robot, what: str, total_ms: float) -> str | None:
     return f"{what} {total_ms / 1000:.2f} s, and a chunk lasts {robot.chunk_seconds:.2f} s"
 
 
+def go_together(one: Entry, other: Entry) -> bool:
+    """Steps of one episode do, and so do requests that each start over, as those of a robot without history."""
+    return one.header.episode == other.header.episode or one.step == other.step == 1
+
+
+def prompts_of(entries: Iterable[Entry]) -> list[str]:
+    return list(dict.fromkeys(entry.prompt[:PROMPT_CHARACTERS] for entry in entries))
+
+
 @dataclass(eq=False)
 class ShownStep:
-    id: int  # consecutive within a row of the page's list
+    id: int  # rises within a row of the page's list, and never comes to name another step
     entry: Entry
     total_ms: float
     picture: Still | None = None
@@ -86,12 +96,13 @@ def describe_step(key: str, steps: Sequence[ShownStep], index: int, **more: Any)
     step, entry, start = steps[index], steps[index].entry, max(min(index - _BARS // 2, len(steps) - _BARS), 0)
     robot = entry.header.robot
     unused = robot.unused_rows(entry.step - 1)
+    so_far = takewhile(lambda earlier: go_together(earlier.entry, entry), steps[index::-1])
     shown = {
         "address": entry.address,
         "prompt": entry.prompt,
         "adapter": entry.header.adapter,
         "picture": step.picture.describe() if step.picture else None,
-        "video": next((earlier.facts for earlier in steps[index::-1] if earlier.entry.video is not None), None),
+        "video": next((earlier.facts for earlier in so_far if earlier.entry.video is not None), None),
         "columns": robot.action_columns,
         "pose": entry.pose,
         "actions": entry.actions[unused:].tolist() if entry.actions.size else None,
@@ -101,4 +112,4 @@ def describe_step(key: str, steps: Sequence[ShownStep], index: int, **more: Any)
         "sampling": {name: json.dumps(value, default=str).strip('"') for name, value in entry.sampling.items()},
     }
     bars = [each.facts for each in steps[start : start + _BARS]]
-    return {"key": key, "first": steps[0].id, "last": steps[-1].id, "bars": bars, "step": step.facts | shown | more}
+    return {"key": key, "ids": [each.id for each in steps], "bars": bars, "step": step.facts | shown | more}

@@ -1,34 +1,27 @@
 """The recent steps of all sessions, within fixed bounds. They outlast their session, since people look afterwards."""
 
 import asyncio
-import logging
 import time
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from dreamserve.errors import Dropped, Refusal, one_line
-from dreamserve.page.steps import ShownStep, Still, lateness
-from dreamserve.protocol.step import Chunk, Step, StepName
+from dreamserve.page.steps import ShownStep, Still, go_together, lateness
+from dreamserve.protocol.step import Chunk, StepName
 from dreamserve.recording.entries import Entry
 from dreamserve.robot import Robot
-from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
-from dreamserve.video import encode_mp4
+from dreamserve.sessions.session import Standing
+from dreamserve.sessions.table import SessionTable
 
 MAX_STEPS, MAX_BYTES = 2048, 128 << 20
 MAX_ENDED_SESSIONS = 256
 EXACT_BYTES = 16 << 20  # the newest pictures stay as they are, and older ones become JPEGs
 _OVERHEAD_BYTES = 4096  # for a step's small objects
-log = logging.getLogger(__name__)
-
-_UNKNOWN_CHUNK_SECONDS = 1.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,7 +49,9 @@ class Track:
     # Steps have consecutive ids from here. It is the time, so that an old link never leads to another step.
     origin: int = field(default_factory=lambda: time.time_ns() // 1000)
     steps: deque[KeptStep] = field(default_factory=deque)  # never empty
-    robot: tuple[str, str | None] = ("", None)  # the connection and the environment of its last step
+    connection: str | None = None  # the `own_id` of that of its last step, while it is open
+    env_id: str | None = None
+    follows: bool = False  # it is another's successor
     ended: str | None = None  # why, once the session has left memory
     on_disk: bool = False  # and it can go on from there
     successor: tuple[str, str] | None = None  # the key and id that its robot has gone on to
@@ -67,6 +62,14 @@ class Track:
     def may_go_on(self) -> bool:
         return not self.ended or self.on_disk
 
+    @property
+    def expects_step(self) -> bool:
+        return self.may_go_on and self.connection is not None and not self.successor
+
+    def give_up_prediction(self, why: str) -> None:
+        if self.prediction == "wanted":
+            self.prediction, self.prediction_error = None, why
+
     def find(self, step_id: int | None) -> KeptStep | None:
         index = len(self.steps) - 1 if step_id is None else step_id - self.steps[0].id
         return self.steps[index] if 0 <= index < len(self.steps) else None
@@ -75,12 +78,13 @@ class Track:
 class Timeline:
     """Belongs to the event loop."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, table: SessionTable) -> None:
         self.tracks: dict[str, Track] = {}  # by the session's key
         self.steps: dict[KeptStep, None] = {}  # oldest first
         self.named: dict[StepName, KeptStep] = {}
         self.nbytes = 0
-        self._events = events
+        self._events, self._standing = table.events, table.standing
+        self._unsettled: dict[str, dict[str, Track]] = {}  # by connection, its tracks that have no successor
         self._ended: dict[str, None] = {}  # keys, oldest first
         self._exact: dict[KeptStep, int] = {}  # the size of each picture that is no JPEG yet, oldest first
         self._compressing: asyncio.Task[None] | None = None
@@ -96,7 +100,10 @@ class Timeline:
             priority=chunk.step.priority,
             stages=chunk.stages,
         )
+        if track.steps and not go_together(track.steps[-1].entry, step.entry):
+            track.prediction_error = None
         track.steps.append(step)
+        self._find_successors(owner, track.env_id)
         self.steps[step], self.named[step.name] = None, step
         self.nbytes += step.nbytes
         if step.picture:
@@ -127,27 +134,48 @@ class Timeline:
         if (track := self.tracks.get(key)) is None:
             return
         track.ended, track.on_disk, self._ended[key] = why, on_disk, None
-        if track.prediction == "wanted" and not on_disk:
-            track.prediction, track.prediction_error = None, "the episode ended before its next step"
+        if not on_disk:
+            track.give_up_prediction("the episode ended before its next step")
         if len(self._ended) > MAX_ENDED_SESSIONS:
             for step in list(self.tracks[next(iter(self._ended))].steps):
                 self._drop(step)
 
+    def note_disconnect(self, owner: SessionOwner) -> None:
+        for track in self._unsettled.pop(owner.own_id, {}).values():
+            track.connection = None
+            track.give_up_prediction("its robot disconnected before its next step")
+
     def _track(self, owner: SessionOwner, env_id: str | None, session_id: str) -> Track:
-        key, robot = key_of(session_id), (owner.own_id, env_id)
-        if key not in self.tracks:
-            # Many clients never reset, and end an episode by taking a new id. One that only takes turns comes back.
-            for last in self.tracks.values():
-                if last.robot == robot and not last.successor:
-                    last.successor = key, session_id
-                    if last.may_go_on:
-                        left = f"is left at step {last.steps[-1].entry.step}: its robot has begun {session_id!r}"
-                        self._events.add("ended", left, last.session_id, owner.address)
-            self.tracks[key] = Track(key, session_id)
-        track = self.tracks[key]
-        track.robot, track.ended, track.successor = robot, None, None
+        key = key_of(session_id)
+        track = self.tracks[key] = self.tracks.get(key) or Track(key, session_id)
+        if track.connection != owner.own_id:
+            self._unsettled.get(track.connection or "", {}).pop(key, None)
+        track.connection, track.env_id = owner.own_id if owner.open else None, env_id
+        track.ended = track.successor = None
+        if owner.open:
+            self._unsettled.setdefault(owner.own_id, {})[key] = track
         self._ended.pop(key, None)
         return track
+
+    def _find_successors(self, owner: SessionOwner, env_id: str | None) -> None:
+        """Of an episode that is over: the first that its environment has begun since, and that follows no other.
+
+        A new id alone ends nothing, since it may be that of another environment on the same socket.
+        """
+        unsettled = self._unsettled.get(owner.own_id, {})
+        tracks = [track for track in unsettled.values() if track.env_id == env_id]
+        newcomers = sorted((track for track in tracks if not track.follows), key=lambda track: track.origin)
+        for last in tracks:
+            entry = last.steps[-1].entry
+            index = bisect_right(newcomers, max(entry.time * 1e6, last.origin), key=lambda track: track.origin)
+            if index < len(newcomers) and (not last.may_go_on or self._standing(last.key) is Standing.FINISHED):
+                following = newcomers.pop(index)
+                following.follows, last.successor = True, (following.key, following.session_id)
+                last.give_up_prediction("the episode ended before its next step")
+                del unsettled[last.key]
+                if last.may_go_on:
+                    left = f"is left at step {entry.step}: its robot has begun {following.session_id!r}"
+                    self._events.add("ended", left, last.session_id, owner.address)
 
     def _trim(self) -> None:
         """Oldest first, but a session that may go on keeps its last step, as long as few do."""
@@ -166,6 +194,7 @@ class Timeline:
         if not step.track.steps:
             del self.tracks[step.track.key]
             self._ended.pop(step.track.key, None)
+            self._unsettled.get(step.track.connection or "", {}).pop(step.track.key, None)
 
     async def _compress(self) -> None:
         while sum(self._exact.values()) > EXACT_BYTES:
@@ -175,65 +204,3 @@ class Timeline:
             for step, jpeg in zip(batch, jpegs, strict=True):
                 self._exact.pop(step, None)
                 self.amend(step, picture=jpeg)
-
-
-class Predictions:
-    """The predicted video that an operator asks of a session's next step."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
-        self._encoding: dict[str, asyncio.Task[None]] = {}  # by the session's key
-
-    def ask(self, key: str) -> bool:
-        """Returns whether the session may take another step. Asking again before the video is there changes nothing."""
-        track = self._timeline.tracks.get(key)
-        if track is None or not track.may_go_on:
-            return False
-        track.prediction, track.prediction_error = track.prediction or "wanted", None
-        return True
-
-    def cancel(self, key: str) -> None:
-        if (track := self._timeline.tracks.get(key)) and track.prediction == "wanted":
-            track.prediction = None
-
-    @contextmanager
-    def around_step(self, key: str, step: Step) -> Iterator[Step]:
-        """The step to run, within which to call `deliver`. It gets one try, so a failing decoder blocks no robot."""
-        track = self._timeline.tracks.get(key)
-        if track is None or track.prediction != "wanted":
-            yield step
-            return
-        track.prediction = "running"
-        try:
-            yield replace(step, request=replace(step.request, return_video=True))
-        except (Refusal, Dropped):
-            raise
-        except Exception as error:
-            track.prediction, track.prediction_error = None, str(error)
-            raise
-        finally:
-            if track.prediction == "running" and key not in self._encoding:  # no step has run
-                track.prediction = "wanted"
-
-    def deliver(self, step: KeptStep, chunk: Chunk) -> None:
-        """Of a step that has predicted video. Its robot does not wait for the encoder."""
-        track = step.track
-        if track.prediction != "running" or track.key in self._encoding:
-            return
-        if chunk.video or chunk.frames is None:
-            track.prediction, track.prediction_error = None, None if chunk.video else "the model gave none"
-        else:
-            self._encoding[track.key] = asyncio.create_task(
-                self._encode(step, chunk.frames, chunk.step.robot.chunk_seconds)
-            )
-
-    async def _encode(self, step: KeptStep, frames: np.ndarray, seconds: float) -> None:
-        try:
-            video = await asyncio.to_thread(encode_mp4, frames, seconds or _UNKNOWN_CHUNK_SECONDS)
-            self._timeline.amend(step, entry=replace(step.entry, video=video))
-        except Exception as error:
-            log.error("the page's video could not be encoded: %s", one_line(error))
-            step.track.prediction_error = f"it could not be encoded: {one_line(error)}"
-        finally:
-            step.track.prediction = None
-            del self._encoding[step.track.key]

@@ -1,12 +1,13 @@
 """Which wire a message is of. A robot's `dialect` names that of its stock clients, and a numbered step is OpenPI's."""
 
+from contextlib import suppress
 from types import ModuleType
 
-from dreamserve.errors import StartupError
+from dreamserve.errors import Refusal, StartupError
 from dreamserve.policy import Policy
 from dreamserve.protocol import lingbot, openpi
 from dreamserve.protocol.frames import Reading
-from dreamserve.protocol.message import Defaults, ReplyForm, read_map
+from dreamserve.protocol.message import Defaults, ReplyForm, read_ids, read_map
 from dreamserve.protocol.step import Reset, Step
 from dreamserve.protocol.values import Message
 from dreamserve.robot import Robot
@@ -25,6 +26,8 @@ def read_request(
     """Any bytes give a request or a Refusal."""
     adapter = adapter_for(message := read_map(frame), policy.robots[None])
     defaults, reading = defaults or Defaults(), reading or Reading()
+    with suppress(Refusal):
+        reading.ids = read_ids(message)
     return adapter.read_reset(message) or adapter.read_step(frame, message, policy, defaults, reading)
 
 

@@ -29,6 +29,7 @@ class Reading:
     is_wanted: Callable[[], bool] = lambda: True
     decoded_bytes: int = 0  # of the frames that have been kept so far
     digest: Callable[[], str] = str  # of the message, which is worked out beside the rest
+    ids: tuple[str | None, str | None] | None = None  # the session's and the environment's, to say who was refused
     cpu_seconds: float = 0.0  # that it took in the end
     conversions: dict[str, str] = field(default_factory=dict)  # by kind, so that each is logged once per session
 

@@ -101,6 +101,7 @@ class Episode:
     files: list[Path]
     entries: list[Entry]
     damage: str | None  # the first, in any of its files
+    cut_short: bool  # its last file ends within an entry
 
     def of_kind(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind in kinds]
@@ -129,7 +130,7 @@ def _joined(parts: list[RecordingFile]) -> Episode:
     for part in parts:  # a server that restarted from an older journal has taken some steps again
         entries = [entry for entry in entries if entry.step < part.entries[0].step + entry.is_error] + part.entries
     damage = next((part.damage for part in parts if part.damage), None)
-    return Episode(entries[0].header, [part.path for part in parts], entries, damage)
+    return Episode(entries[0].header, [part.path for part in parts], entries, damage, parts[-1].cut_short)
 
 
 def open_recording(path: Path, on_trouble: Callable[[RecordingFile], None] = lambda file: None) -> list[Episode]:

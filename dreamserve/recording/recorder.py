@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,29 +18,33 @@ from dreamserve.protocol.step import Chunk
 from dreamserve.recording.entries import KIND, Entry, sealed
 from dreamserve.recording.format import PATTERN
 from dreamserve.sessions.folder import Folder
+from dreamserve.sessions.ids import key_of
 
 log = logging.getLogger(__name__)
 
 QUEUE_BYTES = 256 << 20
+_COUNTS = ("written", "dropped", "files_deleted", "episodes_deleted", "running_episodes_deleted")
 _OPEN_EPISODES = 4096  # an episode that has dropped out of these goes on in a new file
 
 
 @dataclass
 class _OpenFile:
     name: str
+    key: str  # its session's
     step: int  # its last
     takes_error: bool  # only one after each step, or a robot that is refused in a loop would fill the budget
 
 
 class Recorder:
-    def __init__(self, path: Path, budget: int, model_name: str) -> None:
-        self._folder = Folder(path, PATTERN, budget)
+    def __init__(self, path: Path, budget: int, model_name: str, may_go_on: Callable[[str], bool]) -> None:
+        """`may_go_on` is asked about a session's key, from the recorder's thread."""
+        self._folder, self._may_go_on = Folder(path, PATTERN, budget), may_go_on
         self._model_name, self._release = model_name, version("dreamserve")
         # The episode, the header for a new file if the entry may begin one, and the entry.
         self._queue: queue.SimpleQueue[tuple[str, dict[str, Any] | None, dict[str, Any]] | None] = queue.SimpleQueue()
         self._files: OrderedDict[str, _OpenFile] = OrderedDict()  # by episode
         self._lock = threading.Lock()
-        self._queued_bytes, self._counts = 0, {"written": 0, "dropped": 0, "files_deleted": 0}
+        self._queued_bytes, self._counts = 0, dict.fromkeys(_COUNTS, 0)
         self._error: str | None = None
         self._thread = threading.Thread(target=self._write_all, name="recorder", daemon=True)
         self._thread.start()
@@ -93,17 +98,15 @@ class Recorder:
         if last and (last.name not in folder.sizes or folder.size_on_disk(last.name) is None):
             last = None
         if last and (header or last.takes_error):
-            name, entry = last.name, {"step": last.step + 1} | entry
+            name, key, entry = last.name, last.key, {"step": last.step + 1} | entry
             content = sealed(entry)
         elif header:
             name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{episode[:8]}.msgpack"
-            content = sealed(header) + sealed(entry)
+            key, content = key_of(header["session_id"]), sealed(header) + sealed(entry)
         else:
             return None
-        size = folder.sizes.get(name, 0)
-        if size + len(content) <= folder.budget:
-            others = (other for other in folder.sizes if other != name)
-            self._counts["files_deleted"] += len(folder.make_room(len(content), others))
+        if folder.used + len(content) > folder.budget:
+            self._make_room(len(content), episode, key)
         if folder.used + len(content) > folder.budget:
             return "the episode does not fit in --record-budget"
 
@@ -116,10 +119,41 @@ class Recorder:
                 folder.wrote(name, folder.size_on_disk(name) or 0)
                 if folder.sizes[name] == 0:
                     folder.delete(name)
-        self._files[episode] = _OpenFile(name, entry["step"], takes_error=header is not None)
+        self._files[episode] = _OpenFile(name, key, entry["step"], takes_error=header is not None)
         if len(self._files) > _OPEN_EPISODES:
             self._files.popitem(last=False)
         return None
+
+    def _make_room(self, extra: int, episode: str, key: str) -> None:
+        """Deletes other episodes, each whole: the finished ones first, and of those the oldest."""
+        folder = self._folder
+        files: dict[str, list[str]] = {}  # by the start of an episode's name, in the order of their last writes
+        for name in folder.sizes:
+            short = name.removesuffix(".msgpack")[-8:]
+            files[short] = [*files.pop(short, ()), name]
+        if sum(folder.sizes[name] for name in files.pop(episode[:8], ())) + extra > folder.budget:
+            return
+        newest = {file.key: other[:8] for other, file in self._files.items()} | {key: episode[:8]}  # of each session
+        keys = {short: key for key, short in newest.items()}
+        running = []
+
+        def in_order() -> Iterator[str]:
+            for short in files:
+                if short in keys and self._may_go_on(keys[short]):
+                    running.append(short)
+                else:
+                    yield short
+            yield from running
+
+        for short in in_order():
+            if folder.used + extra <= folder.budget:
+                return
+            with suppress(OSError):
+                for name in files[short]:
+                    folder.delete(name)
+                    self._counts["files_deleted"] += 1
+                self._counts["episodes_deleted"] += 1
+                self._counts["running_episodes_deleted"] += short in running
 
 
 def _weight(entry: dict[str, Any]) -> int:

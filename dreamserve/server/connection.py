@@ -14,7 +14,7 @@ from dreamserve.policy import Adapter
 from dreamserve.protocol.codec import pack
 from dreamserve.protocol.dialects import ADAPTERS, problem_with, read_request, read_reset
 from dreamserve.protocol.frames import Reading
-from dreamserve.protocol.message import Defaults, ReplyForm, read_ids, read_map, unknown_adapter
+from dreamserve.protocol.message import Defaults, ReplyForm, unknown_adapter
 from dreamserve.protocol.step import PRIORITIES, Reset, Step, StepName
 from dreamserve.server.intake import FREE_MESSAGE_BYTES, USUAL_MESSAGE_BYTES
 from dreamserve.server.service import Service
@@ -96,6 +96,7 @@ class Connection:
     def _disconnect(self) -> None:
         """At once, so that its queued step never runs. Of what it sent ahead, only the resets count."""
         self._engine.sessions.disconnect(self._owner, self._unanswered_resets())
+        self._service.timeline.note_disconnect(self._owner)
 
     def _unanswered_resets(self) -> Iterator[Reset]:
         for message in list(self._peer.inbox):
@@ -137,12 +138,14 @@ class Connection:
             return _OUR_FAULT, said
 
     def _report(self, kind: str, error: str, trace: BaseException | None = None) -> None:
-        """For the page, the log and the recording. A message that names no session counts as the last one's."""
+        """For the page, the log and the recording. A message that names no session can only be of the socket's own."""
         session_id, step = self._last_step or (None, None)
         session = self._engine.sessions.table.known.get(key_of(self._session_id or session_id or ""))
         if self._session_id not in (None, session_id):
             last = session.last if session and session.owner in (None, self._owner) else None
             session_id, step = self._session_id, last.journal.name if last else None
+        elif self._session_id is None and session_id != self._owner.own_id:
+            session_id = step = None
         if session and session.owner is self._owner:  # it has got its last chunk, then, and may have run it
             session.received = True
         self._service.events.add(kind, error, session_id, self._owner.address, step, trace)
@@ -163,7 +166,9 @@ class Connection:
             try:
                 return read_request(data, self._engine.policy, replace(self._defaults, record=recorded), reading)
             except (Refusal, StepError):
-                self._session_id = self._named_session(data)
+                if reading.ids and any(reading.ids):
+                    with suppress(Refusal):
+                        self._session_id = self._owner.session_id(*reading.ids)
                 raise
 
         async with service.decoder.decoded(self._owner, message.size, self._peer.urgent, read) as (request, form):
@@ -176,13 +181,6 @@ class Connection:
             chunk = await service.step(self._owner, request, arrived)
         self._last_step = chunk.session_id, chunk.journal.name
         return form.pack(chunk, self._previous_ms)
-
-    def _named_session(self, data: bytes) -> str | None:
-        """Of a message that could not be read as a request, unless unpacking it again would be costly."""
-        with suppress(Refusal):
-            if len(data) <= USUAL_MESSAGE_BYTES and any(ids := read_ids(read_map(data))):
-                return self._owner.session_id(*ids)
-        return None
 
     async def _reset(self, reset: Reset, form: ReplyForm) -> bytes | str:
         if (pause := self._next_reset_at - time.monotonic()) > 0:

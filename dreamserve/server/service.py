@@ -6,7 +6,8 @@ from typing import Any
 
 from dreamserve.engine.engine import Engine
 from dreamserve.errors import Dropped
-from dreamserve.page.timeline import Predictions, Timeline
+from dreamserve.page.predictions import Predictions
+from dreamserve.page.timeline import Timeline
 from dreamserve.protocol.step import Chunk, Step
 from dreamserve.server.acceptor import Acceptor
 from dreamserve.server.decoding import Decoder
@@ -22,7 +23,7 @@ class Service:
         replicas = engine.config.replicas or 1
         self.intake, self.decoder = Intake(replicas), Decoder(replicas, engine.config.max_sessions)
         self.events = engine.sessions.events
-        self.timeline = Timeline(self.events)
+        self.timeline = Timeline(engine.sessions.table)
         self.predictions = Predictions(self.timeline)
         engine.sessions.table.on_end = self.timeline.note_end
         self.metrics = Metrics(self.status)

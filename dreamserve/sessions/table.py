@@ -106,6 +106,10 @@ class SessionTable:
         session = self.known.get(key) or Session(key)
         return Standing.RUNNING if session.requests else session.standing(self.capacity)
 
+    def may_go_on(self, key: str) -> bool:
+        has_history = key in self.in_memory or (self.store is not None and self.store.holds(key))
+        return has_history and self.standing(key) > Standing.FINISHED
+
     def check_room(self, new: Session, owner: SessionOwner, named: bool) -> None:
         """Refuse a new episode that could be held only at the cost of a running one."""
 

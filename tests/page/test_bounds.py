@@ -20,6 +20,8 @@ from dreamserve.sessions import events
 from dreamserve.sessions.events import Events
 from dreamserve.sessions.ids import key_of
 from dreamserve.sessions.owner import SessionOwner
+from dreamserve.sessions.table import SessionTable
+from tests.support.browser import take_step
 from tests.support.episodes import JOINTS
 from tests.support.servers import wait_for
 
@@ -41,7 +43,7 @@ def listed(server):
 def test_the_bytes_are_bounded_even_while_compression_lags(monkeypatch):
     monkeypatch.setattr(timeline, "MAX_BYTES", 1_000_000)
     monkeypatch.setattr(timeline, "EXACT_BYTES", 100_000)
-    kept, pictures = Timeline(Events()), []
+    kept, pictures = Timeline(SessionTable(1, 1, None, print)), []
 
     async def run():
         for number in range(200):
@@ -66,7 +68,7 @@ def test_the_bytes_are_bounded_even_while_compression_lags(monkeypatch):
 
 
 def test_the_counts_are_bounded_and_an_idle_session_keeps_its_last_step():
-    kept = Timeline(Events())
+    kept = Timeline(SessionTable(1, 1, None, print))
     idle = [keep(kept, "idle") for _ in range(3)]
     busy = [keep(kept, "busy").id for _ in range(timeline.MAX_STEPS + 10)]
     assert len(kept.steps) == timeline.MAX_STEPS and list(kept.tracks[key_of("idle")].steps) == idle[-1:]
@@ -82,22 +84,38 @@ def test_the_counts_are_bounded_and_an_idle_session_keeps_its_last_step():
     assert len(kept.tracks) <= len(kept.steps) == timeline.MAX_STEPS
 
 
-def test_only_a_new_id_of_the_same_environment_ends_an_episode_and_a_step_takes_that_back():
-    kept, owner = Timeline(Events()), SessionOwner()
-    a = keep(kept, "a", owner=owner, env_id="0").track
-    b = keep(kept, "b", owner=owner, env_id="1").track
-    keep(kept, "stranger", env_id="0")
-    assert (a.successor, b.successor) == (None, None)
-    keep(kept, "c", owner=owner, env_id="0")
-    assert (a.successor, b.successor) == ((key_of("c"), "c"), None)
-    keep(kept, "a", owner=owner, env_id="0")
-    assert not any(track.successor for track in kept.tracks.values())
+def test_an_episode_is_finished_only_once_it_is_over_and_is_followed_by_its_own_environments_next(serve):
+    server = serve(steps="0")
+    robot = server.robot()
+
+    def after(*ids):
+        for session_id in ids:
+            take_step(robot, session_id, 50)
+        rows = server.json("/ui/data/overview")["sessions"]
+        return {row["id"]: (row["state"], row["successor"]["id"]) for row in rows if row["successor"]}
+
+    assert after("a", "b") == after("a", "b", "a") == {}
+    robot.reset(session_id="b")
+    assert after("c") == after("a", "c", "a") == {"b": ("ended", "c")}
+    assert after("d") == {"b": ("ended", "c")}  # in place of c, which is never reset
+    assert after(*"ad" * 8) == {"b": ("ended", "c"), "c": ("left", "d")}
+    assert after("c") == {"b": ("ended", "c")}
+
+
+@pytest.mark.parametrize("padding", [0, 9 << 20])
+def test_a_refusal_names_its_own_session_or_none(serve, padding):
+    server = serve(steps="0")
+    for message, named in [({"session_id": "second"}, "second"), ({}, None), ({"session_id": {"no": "id"}}, None)]:
+        take_step(robot := server.robot(), "first", 50)
+        robot.refused(message | {"padding": bytes(padding)})
+        wait_for(lambda: not server.status()["connections"])
+        assert next(event for event in listed(server) if event["kind"] == "refused")["session_id"] == named
 
 
 def test_a_chunk_that_came_too_late_is_an_event():
-    kept = Timeline(seen := Events())
+    kept = Timeline(table := SessionTable(1, 1, None, print))
     assert [keep(kept, "arm", total_ms=ms).facts["late"] for ms in (400, 450)] == [False, True]
-    (event,) = seen.newest_first()
+    (event,) = table.events.newest_first()
     assert (event.kind, event.session_id, event.message) == (
         "late",
         "arm",
@@ -141,7 +159,7 @@ def test_refusals_keys_and_ends_name_the_robot_in_the_list_and_the_log(serve, ch
     server = serve(api_key="open-sesame", steps="0")
     caplog.set_level(logging.INFO)
     robot = server.robot()
-    for name in ("earlier", "first", "second"):
+    for name in ("earlier", "first", "second", "second"):
         robot.ask(chunks.requests[0] | {"session_id": name})
     robot.reset(session_id="first")
     unreadable = robot.refused(b"\xc1")
@@ -154,14 +172,14 @@ def test_refusals_keys_and_ends_name_the_robot_in_the_list_and_the_log(serve, ch
 
     wait_for(lambda: len(listed(server)) == 5)
     large, url, key, *refusals = listed(server)
-    assert [(each["session_id"], each["message"]) for each in refusals] == [("third", short), ("second", unreadable)]
+    assert [(each["session_id"], each["message"]) for each in refusals] == [("third", short), (None, unreadable)]
     assert [each["kind"] for each in (large, url, key)] == ["refused", "denied", "key"]
     assert "exceeds limit" in large["message"] and url["message"] == "?record is 'no'; expected on or off"
     assert {each["address"] for each in listed(server)} == {"127.0.0.1"}
     for line in (
         "session 'first' is left at step 1: its robot has begun 'second'",
         "session 'first' has ended at step 1: its robot reset it",
-        "session 'second' is left at step 1: its socket has closed, which leaves 2 sessions in all",
+        "session 'second' is left at step 2: its socket has closed, which leaves 2 sessions in all",
         f"refused a request from 127.0.0.1, session 'third': {short}",
         "refused a connection from 127.0.0.1: the API key is missing or wrong",
     ):

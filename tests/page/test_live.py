@@ -72,7 +72,7 @@ def test_several_robots(serve, tab, chunks):
     expect(tab("#detail-id, #detail-prompt")).to_have_text(["arm-2", prompt])
     expect(tab("#detail-facts")).to_contain_text(re.compile("step 1 · .* · history new · 1 context frame"))
     np.testing.assert_array_equal(tab.canvas(), first_canvas())
-    places = tab("#views div").evaluate_all("all => all.map(e => [e.textContent, e.style.left, e.style.top])")
+    places = tab("#views div").evaluate_all("all => all.map(e => [e.title, e.style.left, e.style.top])")
     assert places == [[LEFT, "0%", "50%"], [RIGHT, "50%", "50%"], [WRIST, "0%", "0%"]]
 
     expect(tab("#actions b")).to_have_text([*(f"joint_position[{joint}]" for joint in range(7)), "gripper_position"])
@@ -322,6 +322,7 @@ def test_the_banners_of_a_failed_step_the_state_folder_and_the_recorder(serve, t
     )
     expect(tab("#events li").first).to_contain_text(f"Failedarm 127.0.0.1{said.value}")
     expect(tab("#predict-note")).to_contain_text("No video came: ")
+    take_step(server.robot(), "arm", 100)
     expect(tab("#predict")).to_be_enabled()
 
 

@@ -83,7 +83,8 @@ def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
     tab.open(quick, "episode-1")
     tab.shows_step(1)
     expect(tab("#notice")).to_be_hidden()
-    take_step(robot, "episode-2", 100)
+    for _ in range(2):  # after one step, it could be another environment's
+        take_step(robot, "episode-2", 100)
     expect(tab("#notice-text")).to_have_text("This episode is over. Its robot has gone on to episode-2.")
     expect(tab("[aria-selected=true] .tag, #detail-id")).to_have_text(["finished", "episode-1"])
     tab("#successor").click()
@@ -106,12 +107,12 @@ def test_an_episode_is_over_once_its_robot_takes_a_new_id(quick, tab):
 def test_three_live_robots_among_97_finished_episodes(serve, tab):
     server = serve(steps="0", kv_blocks=28)
     robots = [server.robot() for _ in range(3)]
-    for number in range(100):
+    for number in sorted([*range(100)] * 2):
         take_step(robots[number % 3], f"e{number}", number, "open the Drawer" if number % 40 == 7 else "fold")
     tab.open(server)
     expect(tab("#session-count")).to_have_text("3 live · 97 others")
     assert tab("#sessions .id").all_text_contents() == [f"e{n}" for n in (97, 98, 99, *range(96, -1, -1))]
-    assert tab("#sessions .tag").all_text_contents() == ["new"] * 3 + ["finished"] * 97
+    assert tab("#sessions .tag").all_text_contents() == ["kept"] * 3 + ["finished"] * 97
 
     tab("#find").fill("drawer")
     expect(tab("#sessions .id")).to_have_text(["e87", "e47", "e7"])
@@ -164,6 +165,9 @@ def test_events_are_listed_and_lead_to_their_step(quick, tab):
         expect(tab("#step-events")).to_contain_text(alert)
         assert shade(tab) == picture
     expect(tab("#steps .marked")).to_have_count(2)
+    quick.robot().refused("a newer event")
+    expect(tab("#events li").first).to_contain_text("text frame")
+    expect(rows.nth(1).locator("button")).to_be_focused()
     tab("#event-kind").select_option("Takeover")
     expect(tab("#events .tag")).to_have_text(["Takeover"])
 
@@ -210,10 +214,18 @@ def test_an_open_page_outlasts_a_restart_of_its_server(serve, tab, tmp_path):
 
     server = serve(steps="0", state_dir=tmp_path, port=server.url.rpartition(":")[2])
     expect(tab("#unreachable")).to_be_hidden()
+    expect(tab("#notice-text")).to_contain_text("This session is on disk.")
+    expect(tab("#step")).to_have_class("stale")
     take_step(server.robot(), "arm", 100)
     tab.shows_step(2)
-    expect(tab("#timeline-summary")).to_have_text("1 recent step · the chosen step is no longer kept")
-    assert shade(tab) == 100
+    expect(tab("#gone")).to_have_text("The chosen step is no longer kept. This is step 2 instead.")
+    assert shade(tab) == 100 and tab("#step.stale").count() == 0
+
+    server.stop()
+    serve(steps="0", port=server.url.rpartition(":")[2], api_key="open-sesame")
+    expect(tab("#unlock h2")).to_have_text("This server needs its API key")
+    tab.unlock("open-sesame")
+    expect(tab("#snippet")).to_contain_text("DREAMSERVE_API_KEY")
 
 
 @pytest.mark.slow
@@ -237,7 +249,7 @@ def test_older_steps_are_compressed_and_then_go(serve, tab, monkeypatch):
 
     take_step(robot, "arm", 160)
     expect(refusal.locator("b")).to_have_text("arm")  # and no link to another step
-    expect(tab("#timeline-summary")).to_contain_text("the chosen step is no longer kept")
+    expect(tab("#gone")).to_contain_text("The chosen step is no longer kept")
     tab.shows_step(2)
     robot.reset()
     for _ in range(3):

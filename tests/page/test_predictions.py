@@ -59,8 +59,6 @@ def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_ca
     tab.open(quick, "stopped")
     tab("#predict").click()
     expect(note).to_contain_text("has taken no step for 1 min")
-    quick.hang_up(robot)
-    expect(note).to_contain_text("The robot has disconnected")
     tab("#cancel").click()
     expect(tab("#predict")).to_be_enabled()
     wait_for(lambda: not track.prediction)
@@ -79,3 +77,34 @@ def test_a_video_for_a_robot_that_has_stopped_or_a_server_that_is_down_can_be_ca
     tab("#predict").click()
     expect(note).to_contain_text("The request failed")
     expect(tab("#predict")).to_be_enabled()
+    tab.reconnect()
+    quick.hang_up(robot)
+    expect(tab("#predict")).to_be_disabled()
+
+
+@pytest.mark.real_model
+def test_a_video_and_its_error_end_with_their_episode_and_none_waits_for_a_robot_that_has_gone(serve, chunks):
+    server = serve(kv_blocks=28)
+    robot, path = server.robot(), f"/ui/data/sessions/{key_of('a')}/video"
+
+    def shown():
+        return server.json(f"/ui/data/overview?selected={key_of('a')}")["selected"]
+
+    chunks.play(robot, [0], session_id="a")
+    server.http(path, "POST")
+    chunks.play(robot, [1, 2], session_id="a")
+    assert wait_for(lambda: shown()["step"]["video"])["step"] == 2
+    server.http(path, "POST")
+    robot.reset(session_id="a")
+    assert shown()["prediction"]["error"] == "the episode ended before its next step"
+    chunks.play(robot, [0], session_id="a")
+    assert shown()["step"]["video"] is None and shown()["prediction"] == {
+        "state": None,
+        "error": None,
+        "possible": True,
+    }
+
+    server.http(path, "POST")
+    server.hang_up(robot)
+    gone = {"state": None, "error": "its robot disconnected before its next step", "possible": False}
+    assert shown()["prediction"] == gone and server.http(path, "POST")[0] == 404

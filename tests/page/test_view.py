@@ -19,13 +19,14 @@ from playwright.sync_api import expect
 
 from dreamserve.config import Config
 from dreamserve.errors import StartupError
+from dreamserve.page import recorded
 from dreamserve.recording import library
 from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.server.viewer import open_viewer
 from dreamserve.sessions.events import LINES_A_MINUTE
 from dreamserve_client import Refused, RemotePolicy
-from tests.support.browser import HTML_ID, HTML_PROMPT, take_step
+from tests.support.browser import HTML_ID, HTML_PROMPT, PHONE, take_step
 from tests.support.episodes import DATA, JOINTS, LEFT, RIGHT, WRIST
 from tests.support.robots import PATIENCE
 from tests.support.servers import Running, wait_for
@@ -99,7 +100,9 @@ def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab
         expect(tab("#step-events")).to_contain_text(f"'{JOINTS}' has shape")
         for said in ("queue", "guidance_scale 5", "release 0.1.0 · droid.msgpack", f"{JOINTS} is "):
             expect(tab("#particulars")).to_contain_text(said)
-        expect(tab("#event-kind option")).to_have_text(["All kinds", "Refused", "Failed", "History lost", "Late"])
+        expect(tab("#event-kind option")).to_have_text(
+            ["All kinds", "Refused", "Failed", "History lost", "Cut short", "Steps missing", "Rebuilt", "Late"]
+        )
 
         find(
             datetime.fromtimestamp(open_recording(FORMAT_1)[0].entries[0].time, BROWSERS_ZONE).strftime("%F %T"), "arm"
@@ -113,7 +116,7 @@ def test_episodes_are_found_by_time_id_or_prompt_and_stepped_through(folder, tab
         request = openpi.unpackb(step["request"])
         expect(tab("#detail-prompt")).to_have_text(request["prompt"])
         assert tab.last_actions() == pytest.approx(step["actions"][-1], abs=0.0051)
-        expect(tab("#views span")).to_have_text([LEFT, RIGHT, WRIST])
+        expect(tab("#views span")).to_have_text([key.removeprefix("observation/") for key in (LEFT, RIGHT, WRIST)])
         sent = request[RIGHT].reshape(-1, *request[RIGHT].shape[-3:])[-1]
         assert tab.canvas()[:180, 320:].mean((0, 1)) == pytest.approx(sent.mean((0, 1)), abs=1)
         assert not tab.overflows_a_phone()
@@ -134,6 +137,81 @@ def test_a_damaged_step_leaves_a_gap_that_shows(folder, tab):
         tab.page.goto("about:blank")
 
 
+@pytest.mark.slow
+def test_rebuilds_and_crashes_are_marked_and_found_and_a_link_keeps_its_step(folder, tab):
+    header, first, second = variant("arm", "2024-03-14 09:00:00")
+    later = [variant("arm", f"2024-03-14 09:{n}0:00", step=n, history=h)[1] for n, h in ((3, "rebuilt"), (4, "kept"))]
+    (folder / "a.msgpack").write_bytes(header + first + second)
+    (folder / "b.msgpack").write_bytes(header + b"".join(later))
+    (folder / "c.msgpack").write_bytes(b"".join(variant("killed", "2024-03-14 10:00:00"))[:-50])
+    with viewing(folder) as viewer:
+        tab.open(viewer)
+        expect(tab("#sessions .tag")).to_have_text(["cut short", "rebuilt"])
+        for words, found in [("crash", "killed"), ("rebuild", "arm")]:
+            tab("#find").fill(words)
+            expect(tab("#sessions .id")).to_have_text([found])
+        tab('#events li:has-text("Rebuilt") button').click()
+        tab.shows_step(3)
+        expect(tab("#steps .marked")).to_have_attribute("title", re.compile("step 3 .* Rebuilt"))
+        link = tab.page.url
+        tab.page.go_back()
+        expect(tab("#detail-id")).to_have_text("killed")
+
+        (folder / "a.msgpack").unlink()
+        expect(tab("#events")).to_contain_text("steps 1 to 2 are not in the recording")
+        tab.page.goto("about:blank")
+        tab.page.set_viewport_size(PHONE)
+        tab.page.goto(link)
+        tab.shows_step(3)
+        expect(tab("#canvas")).to_be_in_viewport(ratio=0.99)
+        expect(tab("#gone")).to_be_hidden()
+        tab.page.goto(link.replace("step=3", "step=2"))
+        expect(tab("#gone")).to_have_text("The chosen step is not in the recording. This is step 3 instead.")
+        tab.page.goto("about:blank")
+
+
+def test_the_newest_events_stay_and_every_prompt_is_listed(folder, monkeypatch):
+    monkeypatch.setattr(recorded, "_EVENTS_OF_A_KIND", 2)
+    (folder / "a.msgpack").write_bytes(b"".join(variant("long", "2024-03-14 09:00:00", infer_ms=2000.0)))
+    header, *steps = variant("short", "2024-03-14 09:01:00", infer_ms=2000.0)
+    more = [variant("short", "2024-03-14 09:01:30", [f"task {n}"], step=n)[1] for n in range(2, 21)]
+    late = variant("short", "2024-03-14 09:01:40", step=21, infer_ms=2000.0)[1]
+    (folder / "b.msgpack").write_bytes(b"".join([header, steps[0], *more, late]))
+    with viewing(folder) as viewer:
+        wait_for(lambda: len(viewer.library.shelf.episodes) == 2)
+        overview = viewer.json("/ui/data/overview")
+    assert [(event["session_id"], event["step"]) for event in overview["events"]] == [("long", 2), ("short", 21)]
+    assert overview["sessions"][1]["prompts"] == [f"task {n}" for n in range(2, 21)]
+
+
+def test_requests_that_each_start_over_share_a_row_and_keep_their_links(serve, folder):
+    server = serve(steps="0", record=folder)
+    robot = server.robot()
+    with viewing(folder) as viewer:
+
+        def overview(steps, query=""):
+            wait_for(lambda: len(viewer.library.shelf.episodes) == steps)
+            return viewer.json(f"/ui/data/overview?{query}")
+
+        take_step(robot, None, 10, "first")
+        (alone,) = overview(1)["sessions"]
+        for prompt in ("second", "third", "fourth"):
+            take_step(robot, None, 10, prompt)
+        (row,) = overview(4)["sessions"]
+        ids = overview(4, f"selected={row['key']}")["selected"]["ids"]
+        assert row["starts"] == len(ids) == 4
+        assert overview(4, f"selected={alone['key']}")["selected"]["moved"] == {"key": row["key"], "step": ids[0]}
+        min(folder.iterdir()).unlink()
+        assert overview(3, f"selected={row['key']}&step={ids[2]}")["selected"]["step"]["prompt"] == "third"
+
+
+def test_cameras_of_several_sizes_get_no_bars():
+    clips = {key: np.full((1, *size, 3), 200, np.uint8) for key, size in (("a", (8, 12)), ("b", (4, 6)), ("c", (4, 6)))}
+    assert recorded._montage(clips).pixels.tolist() == np.full((12, 12, 4), [200, 200, 200, 255]).tolist()
+    odd = recorded._montage(clips | {"c": clips["c"][:, :2]}).pixels
+    assert (odd[10:, 6:, 3] == 0).all() and (odd[odd[..., 3] > 0][:, :3] == 200).all()
+
+
 def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder):
     server = serve(steps="0", record=folder, max_sessions=1)
     robot, other = server.robot(), server.robot()
@@ -148,8 +226,8 @@ def test_a_recording_says_who_sent_what_and_why_a_history_was_lost(serve, folder
     with viewing(folder) as viewer:
         wait_for(lambda: len(viewer.library.shelf.episodes) == 3)
         refusal, loss = [event for event in viewer.json("/ui/data/overview")["events"] if event["kind"] != "late"]
-        for recorded, seen in zip((refusal, loss), live, strict=True):
-            assert all(recorded[key] == seen[key] for key in ("kind", "message", "session_id", "address"))
+        for read, seen in zip((refusal, loss), live, strict=True):
+            assert all(read[key] == seen[key] for key in ("kind", "message", "session_id", "address"))
         assert "--max-sessions" in loss["message"] and loss["address"] == "127.0.0.1"
         sent = viewer.json(f"/ui/data/overview?selected={refusal['key']}")["selected"]["step"]["next_request"]
         assert list(sent) == ["session_id", JOINTS, "prompt"] and sent[JOINTS].endswith("(3,): 0, 1, 2")
@@ -178,13 +256,13 @@ def test_it_keeps_up_with_a_recorder_and_with_damage(folder):
         wait_for(lambda: overview()["sessions"][0]["step"] == 2)
         settled = overview()
         assert settled["status"]["damage"] == [] and "sessions" not in overview(f"listed={settled['listed']}")
-        assert [(event["kind"], event["step"]) for event in settled["events"]] == [("late", 1), ("late", 0)]
-        assert viewer.http(f"/ui/data/sessions/{key}/video?step=0") == (200, b"mp4")
-        assert [viewer.http(f"/ui/data/sessions/{key}/canvas?step={step}")[0] for step in (0, 2, -1)] == [200, 204, 204]
+        assert [(event["kind"], event["step"]) for event in settled["events"]] == [("late", 2), ("late", 1)]
+        assert viewer.http(f"/ui/data/sessions/{key}/video?step=1") == (200, b"mp4")
+        assert [viewer.http(f"/ui/data/sessions/{key}/canvas?step={step}")[0] for step in (1, 3, 0)] == [200, 204, 204]
 
         viewer.library.close()  # so that the file changes after its last reading
         file.write_bytes(header + first + bytes(np.frombuffer(second, np.uint8) ^ 1))
-        step = overview(f"selected={key}&step=1")["selected"]["step"]
+        step = overview(f"selected={key}&step=2")["selected"]["step"]
         assert "is damaged" in step["damage"] and step["picture"] is None
 
 

@@ -13,6 +13,7 @@ from openpi_client import msgpack_numpy as openpi
 
 from dreamserve.errors import StartupError
 from dreamserve.recording import recorder
+from dreamserve.recording.entries import sealed
 from dreamserve.recording.format import open_recording
 from dreamserve.sessions.folder import Folder
 from tests.support.episodes import CHECKPOINTS, DATA, DROID, GRIPPER, JOINTS, LEFT, RIGHT, ROOT, WRIST, episode
@@ -154,6 +155,43 @@ def test_the_budget_deletes_the_oldest_episodes_and_then_drops_steps(serve, tmp_
     assert sorted(episode.header.session_id for episode in open_recording(tmp_path)) == ["arm", "b", "c"]
 
 
+def test_the_budget_takes_finished_episodes_whole_before_a_running_one(serve, tmp_path):
+    settings = {"record": tmp_path / "recordings", "state_dir": tmp_path / "state", "record_budget": "2.3MB"}  # four
+
+    def step(server, robot, name):
+        written = server.status()["recording"]["written"]
+        CHUNKS.play(robot, [0], session_id=name) if name else robot.reset()
+        wait_for(lambda: server.status()["recording"]["written"] == written + bool(name))
+        return sorted(episode.header.session_id for episode in open_recording(settings["record"]))
+
+    server = serve(**settings)
+    step(server, server.robot(), "split")
+    server.stop()
+    server = serve(**settings)
+    slow, quick = server.robot(), server.robot()
+    step(server, slow, "slow")
+    quick.ask(CHUNKS.requests[0] | {"session_id": "split", "step_index": 1})  # in a second file
+    wait_for(lambda: server.status()["recording"]["written"] == 2)
+    step(server, quick, None)
+    assert step(server, server.robot(), "a") == ["a", "slow", "split"]
+    assert step(server, server.robot(), "b") == ["a", "b", "slow"]
+    assert step(server, server.robot(), "c") == ["a", "b", "c", "slow"]
+    assert step(server, server.robot(), "d") == ["a", "b", "c", "d"]
+    status = server.status()["recording"]
+    assert [status[f"{what}_deleted"] for what in ("files", "episodes", "running_episodes")] == [3, 2, 1]
+
+
+def test_replay_counts_episodes_whose_steps_are_missing(recorded, droid, tmp_path, capsys):
+    with recorded.open("rb") as stream:
+        header, first, _, third = [{k: item[k] for k in item if k != "crc32"} for item in msgpack.Unpacker(stream)]
+    for name, steps in (("gap", [first, third]), ("headless", [third])):
+        (tmp_path / f"{name}.msgpack").write_bytes(b"".join(map(sealed, [header | {"episode": name}, *steps])))
+    assert replay(tmp_path, droid.url) == 1
+    said = capsys.readouterr().out
+    assert "part gap.msgpack" in said and "skip headless.msgpack" in said and "ok" not in said.split()
+    assert said.endswith("; episodes with missing steps: 2\n")
+
+
 def test_a_disk_that_hangs_or_fails_costs_no_step(serve, tmp_path, monkeypatch, droid, capsys):
     monkeypatch.setattr(recorder, "QUEUE_BYTES", 3_000_000)
     server, may_fail = serve(record=tmp_path), threading.Event()
@@ -174,7 +212,7 @@ def test_a_disk_that_hangs_or_fails_costs_no_step(serve, tmp_path, monkeypatch, 
         assert "No space left" in server.status()["recording"]["error"]
     CHUNKS.play(robot, [3])
     wait_for(lambda: server.status()["recording"]["written"] == 2)
-    assert replay(tmp_path, droid.url) == 0 and "step 2 is not in the recording" in capsys.readouterr().out
+    assert replay(tmp_path, droid.url) == 1 and "step 2 is not in the recording" in capsys.readouterr().out
 
 
 def test_an_episode_exports_as_a_video(recorded, tmp_path):

@@ -1,22 +1,21 @@
 // How to connect a robot, with a client written for this server's address, and this model's inputs.
 
 import { $, setText } from "/ui/dom.js";
-import { lock } from "/ui/setup.js";
 
-const locked = lock === "API key"; // robots need no token
 const url = location.origin.replace(/^http/, "ws");
 const PROMPT = '"Pick up the red block"';
 
-export function showConnect({ connections, robot }, sessions) {
+export function showConnect({ connections, robot }, sessions, lock) {
+  const locked = lock === "API key"; // robots need no token
   $("#connect").hidden = connections > 0;
   $("#no-steps").hidden = connections === 0 || sessions.length > 0;
   $("#key-note").hidden = !locked;
   setText($("#socket-url"), url);
   setText($("#example"), `python examples/any_robot_client.py ${url}`);
-  setText($("#snippet"), snippet(robot));
+  setText($("#snippet"), snippet(robot, locked));
 }
 
-function snippet({ inputs }) {
+function snippet({ inputs }, locked) {
   const key = 'key = os.environ.get("DREAMSERVE_API_KEY") or getpass.getpass("API key: ")\n';
   const entries = Object.entries(inputs).filter(([, input]) => input.required);
   return `${locked ? "import getpass, os\n" : ""}import numpy as np

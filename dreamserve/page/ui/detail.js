@@ -3,14 +3,14 @@
 import { hueOf } from "/ui/colours.js";
 import { $, setText } from "/ui/dom.js";
 import { moment } from "/ui/format.js";
-import { select, selection } from "/ui/selection.js";
+import { select, selection, visit } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 import { showStep } from "/ui/step.js";
 import { showTimeline } from "/ui/timeline.js";
 
 let known; // the selected session's last row, which outlasts its place in the list
 
-$("#successor").addEventListener("click", () => select({ key: known.successor.key, step: null }));
+$("#successor").addEventListener("click", () => visit({ key: known.successor.key, step: null }));
 $("#follow").addEventListener("change", ({ target }) => select({ follow: target.checked }));
 
 /** `detail` is null from the choice of a session until the server has described it. */
@@ -33,6 +33,8 @@ export function showDetail(session, detail, events) {
 
 function notice(session, detail) {
   if (!session && recorded) return ["warn", "This episode is not among those that have been read."];
+  if (!session && detail?.on_disk) return ["", "This session is on disk. It goes on at its robot's next step."];
+  if (!session && !detail) return;
   if (!session) return ["warn", "The server no longer has this session."];
   const { state, ended, successor, step, last_at, damage } = session;
   const next = successor ? ` Its robot has gone on to ${successor.id}.` : "";

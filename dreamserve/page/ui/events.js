@@ -5,25 +5,31 @@ import { count, facts, moment } from "/ui/format.js";
 import { goTo } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 
-/** The gravest first. */
+/** The gravest first: a name, a tone, and more words by which the search finds it. */
 export const EVENT_KINDS = {
-  refused: ["Refused", "bad"],
-  failed: ["Failed", "bad"],
-  lost: ["History lost", "bad"],
+  refused: ["Refused", "bad", "refusals"],
+  failed: ["Failed", "bad", "failures"],
+  lost: ["History lost", "bad", "losses"],
+  cut: ["Cut short", "warn", "crashed"],
+  missing: ["Steps missing", "warn", "gaps"],
   takeover: ["Takeover", "warn"],
   key: ["Wrong key", "warn"],
   denied: ["Not admitted", "warn"],
+  rebuilt: ["Rebuilt", "warn", "rebuilds"],
   late: ["Late", "warn"],
 };
 
-const NEVER_RECORDED = ["takeover", "key", "denied"];
+export const gravest = (kinds) => Object.keys(EVENT_KINDS).find((kind) => kinds.includes(kind));
+
+// A live server counts its rebuilds instead, since a full pool would make an event of every step.
+const NOT_LISTED = recorded ? ["takeover", "key", "denied"] : ["cut", "missing", "rebuilt"];
 
 const kinds = $("#event-kind");
 
 let rows = [];
 
 for (const [value, [name]] of Object.entries(EVENT_KINDS)) {
-  if (!(recorded && NEVER_RECORDED.includes(value))) kinds.append(html("option", { value }, name));
+  if (!NOT_LISTED.includes(value)) kinds.append(html("option", { value }, name));
 }
 kinds.addEventListener("change", showRows);
 $("#events").addEventListener("click", ({ target }) => {
@@ -40,12 +46,17 @@ export function showEvents(events, sessions) {
 function showRows() {
   const chosen = rows.filter(({ kind }) => !kinds.value || kind === kinds.value);
   setText($("#event-count"), chosen.length ? count(chosen.length) : "none");
+  const focused = $("#events button:focus");
   redraw($("#events"), chosen, (events) => events.map(drawRow));
+  if (focused?.isConnected === false) {
+    const same = [...$("#events").querySelectorAll("button")].find((button) => button.isEqualNode(focused));
+    (same ?? $("#events")).focus({ preventScroll: true });
+  }
 }
 
 function drawRow({ kind, at, session_id, address, message, count: repeats, key, step, leads }) {
   const [name, tone] = EVENT_KINDS[kind];
-  const link = { class: "link", type: "button", "data-key": key, "data-step": step ?? "" };
+  const link = { class: "link", type: "button", "data-kind": kind, "data-key": key, "data-step": step ?? "" };
   const robot = session_id === null ? "" : html(leads ? "button" : "b", leads ? link : {}, session_id);
   return html(
     "li",

@@ -26,6 +26,7 @@ function show() {
   const session = sessions.find(({ key }) => key === selection.key);
   // The first choice is the page's own. After that, only the reader's wish moves it.
   if (!selection.key && sessions.length) return select({ key: sessions[0].key, step: null });
+  if (overview.selected.key === selection.key && overview.selected.moved) return select(overview.selected.moved);
   if (selection.follow && selection.step === null && session?.successor) return select({ key: session.successor.key });
 
   $("main").hidden = false;
@@ -34,13 +35,19 @@ function show() {
   if (!recorded) {
     showPools(status, pools, sessions, selection.key);
     showLatency(steps, status.robot.actions.chunk_seconds, sessions);
-    showConnect(status, sessions);
+    showConnect(status, sessions, overview.lock);
   }
   const detail = overview.selected.key === selection.key ? overview.selected : null;
   showSessions(sessions);
   showDetail(session, detail, detail?.events ?? events.filter(({ key }) => key === selection.key));
   showPrediction(session, detail, link);
   showEvents(events, sessions);
+}
+
+/** So that the search finds a live session by its events, as it does a recorded one. */
+function markSessions({ sessions, events }) {
+  const marks = new Map(sessions.map((row) => [row.key, (row.marks ??= [])]));
+  for (const { key, kind } of events) marks.get(key)?.push(kind);
 }
 
 /** Until the next poll is due. A hidden tab has none due. */
@@ -64,6 +71,7 @@ async function poll() {
     return rest();
   }
   overview.sessions.sort(liveFirst);
+  if (!recorded) markSessions(overview);
   if (recorded) showRecordings(overview.status, overview.sessions);
   else showStatus(overview.status);
   show();

@@ -15,7 +15,7 @@ let loading = false;
 let waiting = false;
 
 $("#predict").addEventListener("click", () => {
-  if (waiting || seen.session?.state === "ended") return;
+  if (waiting || !seen.prediction.possible) return;
   send({ key: selection.key, state: "wanted" });
   select({ step: null });
 });
@@ -59,7 +59,7 @@ function showRequest() {
   let state = command?.key === session.key ? command.state : prediction.state;
   if (waiting && !state && filmed && filmed.id !== video.id) state = "running"; // until the video is here
   waiting = Boolean(state);
-  $("#predict").setAttribute("aria-disabled", waiting || session.state === "ended"); // `disabled` would drop the focus
+  $("#predict").setAttribute("aria-disabled", waiting || !prediction.possible); // `disabled` would drop the focus
   $("#cancel").hidden = state !== "wanted";
   setText($("#predict-note"), note(state, seen));
 }
@@ -68,15 +68,13 @@ function note(state, { session, prediction, link }) {
   if (state && !link.up) return "The server cannot be reached, so no video can come.";
   if (state === "running") return "Predicting the video.";
   if (state === "wanted") {
-    if (session.state === "disconnected") return "The robot has disconnected, so there is no step to predict from.";
-    if (session.state === "left") return "This episode is over, so there is no step to predict from.";
     const stopped = !session.busy && session.idle_seconds >= STOPPED_SECONDS;
     if (stopped) return `The robot has taken no step for ${age(session.idle_seconds)}. The video needs its next one.`;
     return "Waiting for the robot's next step, which will be slower.";
   }
   if (failure) return failure;
   if (prediction.error) return `No video came: ${prediction.error}`;
-  if (session.state === "ended") return "The session has ended, so there is no step to predict from.";
+  if (!prediction.possible) return "Its robot has gone or its episode is over, so there is no step to predict from.";
   return "Decodes what the model expects at the robot's next step, and makes that one step slower.";
 }
 

@@ -37,8 +37,17 @@ function remember() {
   history.replaceState(null, "", `#${new URLSearchParams(chosen.filter(([, value]) => value !== null))}`);
 }
 
-/** The reader's choice of another session ends the following, which would lead straight away from a finished one. */
-export const choose = (key, step = null) => select({ key, step, follow: selection.follow && key === selection.key });
+/** The reader's own move, which Back undoes. */
+export function visit(changes) {
+  if (changes.key !== selection.key) {
+    remember();
+    history.pushState(null, "", location.href);
+  }
+  select(changes);
+}
+
+/** The choice of another session ends the following, which would lead straight away from a finished one. */
+export const choose = (key, step = null) => visit({ key, step, follow: selection.follow && key === selection.key });
 
 /** From another panel, which may be a screen away. */
 export function goTo(key, step = null) {
@@ -46,4 +55,16 @@ export function goTo(key, step = null) {
   document.querySelector("#detail").scrollIntoView({ block: "nearest" });
 }
 
-addEventListener("hashchange", () => select(read()));
+let linked = Boolean(selection.key);
+
+/** Whether the reader has come by a link since this was last asked. */
+export function cameByLink() {
+  const came = linked;
+  linked = false;
+  return came;
+}
+
+addEventListener("hashchange", () => {
+  linked = true;
+  select(read());
+});

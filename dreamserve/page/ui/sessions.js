@@ -2,6 +2,7 @@
 
 import { hueOf } from "/ui/colours.js";
 import { $, html, setText } from "/ui/dom.js";
+import { EVENT_KINDS, gravest } from "/ui/events.js";
 import { matches } from "/ui/find.js";
 import { age, count, facts, moment, plural } from "/ui/format.js";
 import { choose, select, selection } from "/ui/selection.js";
@@ -80,13 +81,15 @@ function drawRow({ key, id }) {
 
 function update(row, session) {
   const [, tag, prompt, progress] = row.children;
-  const label = isLive(session) ? session.history : (STATE_NAMES[session.state] ?? session.state);
+  const state = isLive(session) ? session.history : (STATE_NAMES[session.state] ?? session.state);
+  const [name = "", tone = ""] = EVENT_KINDS[gravest(session.marks)] ?? [];
   row.setAttribute("aria-selected", session.key === selection.key);
   row.classList.toggle("away", !isLive(session) && !recorded);
-  setText(tag, label);
-  tag.dataset.tone = TONES[label] ?? "";
+  setText(tag, state || name.toLowerCase());
+  tag.dataset.tone = state ? (TONES[state] ?? "") : tone;
   setText(prompt, session.prompt);
-  setText(progress, facts(`step ${count(session.step)}`, session.adapter, activity(session)));
+  const steps = session.starts > 1 ? `${count(session.starts)} steps without history` : `step ${count(session.step)}`;
+  setText(progress, facts(steps, session.adapter, activity(session)));
 }
 
 function activity(session) {

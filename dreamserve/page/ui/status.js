@@ -67,11 +67,13 @@ export function showStatus(status) {
 
 function alerts({ problem, steps, crowding, state_dir, recording }) {
   const dropped = recording?.dropped && `${plural(recording.dropped, "step")} dropped`;
+  const taken = recording?.running_episodes_deleted;
+  const cut = taken && `the budget has taken the beginning of ${plural(taken, "running episode")}`;
   return [
     ["bad", "Not serving", problem],
     ["bad", "State directory", state_dir?.error],
     ["warn", "Pool full", crowding],
-    ["warn", "Recording", facts(recording?.error, dropped)],
+    ["warn", "Recording", facts(recording?.error, dropped, cut)],
     ["warn", "Failures", steps.failed && `${plural(steps.failed, "step")} failed; the events below say why`],
   ].filter(([, , text]) => text);
 }

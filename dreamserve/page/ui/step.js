@@ -5,6 +5,7 @@ import { fetchMedia } from "/ui/api.js";
 import { $, html, redraw, setText } from "/ui/dom.js";
 import { drawEventAlert } from "/ui/events.js";
 import { count, duration, facts, moment, percent, plural } from "/ui/format.js";
+import { cameByLink } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 
 let wanted = {};
@@ -19,6 +20,7 @@ export function showStep(key, step, events) {
   }
   wanted = { key, step, events };
   $("#step").hidden = shown.key !== key;
+  $("#step").classList.toggle("stale", step === null); // the server no longer has what is on show
   showStepEvents();
   if (step && !loading && (step.id !== shown.id || shown.lacksPicture)) load(key, step);
 }
@@ -65,6 +67,8 @@ function draw(step, image) {
   showPicture(step, image);
   $("#chunk").hidden = !step.actions;
   if (step.actions) showActions(step);
+  // In one column, the picture is screens below the top of the page.
+  if (cameByLink() && matchMedia("(max-width: 820px)").matches) $("#seen").scrollIntoView({ block: "nearest" });
 }
 
 function particulars(step) {
@@ -101,13 +105,15 @@ function showPicture({ picture }, image) {
   redraw($("#views"), picture, ({ views }) => views.map((view) => drawView(view, picture)));
 }
 
-function drawView(view, { width, height }) {
+function drawView(view, { width, height, views }) {
   const style = {
     left: percent(view.left / width),
     top: percent(view.top / height),
     width: percent(view.width / width),
     height: percent(view.height / height),
   };
-  const words = view.camera.split(/(?<=[/.])/).flatMap((word) => [word, html("wbr")]);
-  return html("div", { style }, html("span", {}, ...words));
+  // On one line, and without what all the keys begin with, or it would cover a small view.
+  const [prefix] = /^(.*[/.])?/.exec(view.camera);
+  const label = views.every(({ camera }) => camera.startsWith(prefix)) ? view.camera.slice(prefix.length) : view.camera;
+  return html("div", { style, title: view.camera }, html("span", {}, label));
 }

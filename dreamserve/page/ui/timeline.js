@@ -1,21 +1,24 @@
 // The way back through a session: a bar for each step near the chosen one, and a slider over all that are kept.
 
 import { $, html, redraw, setText } from "/ui/dom.js";
-import { EVENT_KINDS } from "/ui/events.js";
+import { EVENT_KINDS, gravest } from "/ui/events.js";
 import { clock, count, duration, facts, percent, plural } from "/ui/format.js";
 import { select, selection } from "/ui/selection.js";
 import { recorded } from "/ui/setup.js";
 
 const slider = $("#slider");
 
-let kept; // the ids of the first and the last step
+let ids = []; // of all the steps that are kept, rising
 
-const within = (id) => Math.min(Math.max(id, kept.first), kept.last);
-const current = () => within(selection.step ?? kept.last);
+/** The place of the chosen step, or else of the next, or else of the last. */
+function place() {
+  const index = ids.findIndex((id) => id >= (selection.step ?? Infinity));
+  return index < 0 ? ids.length - 1 : index;
+}
 
-slider.addEventListener("input", () => select({ step: kept.first + slider.valueAsNumber }, true));
-$("#earlier").addEventListener("click", () => select({ step: within(current() - 1) }));
-$("#later").addEventListener("click", () => select({ step: within(current() + 1) }));
+slider.addEventListener("input", () => select({ step: ids[slider.valueAsNumber] }, true));
+$("#earlier").addEventListener("click", () => select({ step: ids[place() - 1] ?? ids[0] }));
+$("#later").addEventListener("click", () => select({ step: ids[place() + 1] ?? ids.at(-1) }));
 $("#newest").addEventListener("click", () => select({ step: null }));
 // Not on a click, which is lost if a new step replaces the bar under the pointer.
 $("#steps").addEventListener("pointerdown", ({ target }) => {
@@ -29,16 +32,20 @@ export function showTimeline(detail, events) {
   $("#timeline").hidden = !detail.step;
   if (!detail.step) return;
 
-  kept = detail;
-  const [chosen, steps] = [current(), detail.last - detail.first + 1];
-  slider.max = steps - 1;
-  slider.value = chosen - detail.first;
+  ids = detail.ids;
+  const index = place();
+  const chosen = ids[index];
+  slider.max = ids.length - 1;
+  slider.value = index;
   slider.setAttribute("aria-valuetext", `step ${detail.step.step}`);
-  $("#earlier").setAttribute("aria-disabled", chosen === detail.first); // `disabled` would drop the focus
-  $("#later").setAttribute("aria-disabled", chosen === detail.last);
+  $("#earlier").setAttribute("aria-disabled", index === 0); // `disabled` would drop the focus
+  $("#later").setAttribute("aria-disabled", index === ids.length - 1);
   $("#newest").setAttribute("aria-pressed", selection.step === null);
-  const gone = selection.step !== null && selection.step !== chosen && "the chosen step is no longer kept";
-  setText($("#timeline-summary"), facts(plural(steps, recorded ? "step" : "recent step"), gone));
+  setText($("#timeline-summary"), plural(ids.length, recorded ? "step" : "recent step"));
+  const gone = selection.step !== null && selection.step !== chosen;
+  $("#gone").hidden = !gone;
+  const why = recorded ? "is not in the recording" : "is no longer kept";
+  setText($("#gone"), gone ? `The chosen step ${why}. This is step ${count(detail.step.step)} instead.` : "");
 
   const marks = events.map(({ step, kind }) => [step, kind]);
   redraw($("#steps"), [detail.bars, marks, chosen], () => drawBars(detail.bars, marks, chosen));
@@ -47,16 +54,18 @@ export function showTimeline(detail, events) {
 /** It keeps its place, so that the page does not jump while another session's is on its way. */
 function clear() {
   setText($("#timeline-summary"), "");
+  $("#gone").hidden = true;
   redraw($("#steps"), null, () => []);
   slider.max = 0;
 }
 
 function drawBars(bars, marks, chosen) {
   const top = Math.max(1, ...bars.map((bar) => bar.total_ms));
-  return bars.map(({ id, step, at, total_ms, late }, index) => {
+  return bars.map(({ id, step, at, total_ms, late, history }, index) => {
     const own = marks.filter(([step, kind]) => step === id && !(late && kind === "late")).map(([, kind]) => kind);
-    const [name, tone] = EVENT_KINDS[Object.keys(EVENT_KINDS).find((kind) => own.includes(kind))] ?? [];
-    const begins = index > 0 && step !== bars[index - 1].step + 1 && (step === 1 ? "a new episode" : "after a gap");
+    const [name, tone] = EVENT_KINDS[gravest([...own, history])] ?? [];
+    const before = bars[index - 1]?.step;
+    const begins = step === 1 ? before > 1 && "a new episode" : before && step !== before + 1 && "after a gap";
     const looks = Object.entries({ late, begins, marked: name, chosen: id === chosen }).filter(([, is]) => is);
     const attributes = {
       class: looks.map(([look]) => look).join(" "),
