@@ -64,7 +64,8 @@ def against_holding_still(server: Figures, still: Figures, ratio: float | None, 
     doubt = "" if certain else ", though that may be chance"
     sentence = f"{name} beats holding still, with {percent(ratio)} of its error{doubt}."
     if worse := [c for c, error in still["mae"].items() if error is not None and server["mae"][c] > error]:
-        sentence += f" It does not in {_first_few(worse)}."
+        unmoved = "" if any(still["mae"][column] for column in worse) else ", which the demonstrations never move"
+        sentence += f" It does not in {_first_few(worse)}{unmoved}."
     return sentence
 
 

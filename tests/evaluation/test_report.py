@@ -92,4 +92,5 @@ def test_the_manuals_dataset_on_the_demo(serve, tmp_path):
     figures = evaluate(tmp_path / "demos", serve("demo").url, "--html", tmp_path / "report.html")
     errors, still = figures["servers"][0]["mae"], figures["baselines"]["holding_still"]["mae"]
     assert all(errors[column] < still[column] / 2 for column in errors if still[column])
+    assert figures["servers"][0]["against_holding_still"].endswith("[6], which the demonstrations never move.")
     assert "A with another seed" in Page(tmp_path / "report.html").text
