@@ -28,7 +28,7 @@ TABLETOP = {"robot.views": VIEWS, "robot.joints": JOINTS, "policy.map": MAP, "fp
 def rollout(url, folder, options):
     """Its result, and the commands that the robot got."""
     options = {
-        "robot.discover_packages_path": "tests.integrations.fake_robot",
+        "robot.discover_packages_path": "tests.integrations.fake",
         "robot.type": "fake",
         "robot.log": str(log := folder / "commands.jsonl"),
         "policy.type": "dreamserve",
