@@ -112,7 +112,7 @@ def _socket(figures: dict[str, Any]) -> list[str]:
         robots, trips = many["robots"], many["round_trip_ms"]
         lines.append(
             f"  {robots:>6}{many['steps_per_second']['p50']:>9.2f}{trips['p50']:>15.0f},{trips['p99']:>8.0f}"
-            f"{1 - many['found_their_blocks']:>9.0%}{(robots - fit + 1) / robots * (robots > fit):>9.0%}"
+            f"{1 - many['found_their_blocks']:>9.0%}{(robots - fit + 1) / robots if robots > fit else 0:>9.0%}"
         )
     return lines
 

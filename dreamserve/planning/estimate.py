@@ -24,7 +24,7 @@ _NEGLIGIBLE = 0.001  # of the work: so little may be in a precision that has no 
 _SUSTAINED = 0.85  # of a peak rate, of arithmetic or of memory, at a model's own shapes and under its power limit
 _LAUNCH_SECONDS = 3e-6  # for each kernel
 _KERNELS_PER_PRODUCT = 2.25  # a compiled layer has 18 for its eight products (`make check-cuda-kernels`)
-_FRONT_END_SECONDS_PER_PICTURE = 0.003  # docs/figures.md measures from 0.002 to 0.004
+_FRONT_END_SECONDS_PER_PICTURE = 0.002  # docs/figures.md measures from 0.0008 to 0.0018
 _MARGIN = 1.35  # published runs of tuned servers take up to this many times the slow end
 
 
