@@ -44,8 +44,9 @@ mujoco: install $(VENV)/mujoco/installed
 		$(VENV)/mujoco/bin/python examples/mujoco_franka.py $(ARGS)
 
 # One worker more than the cores, since servers spend a quarter of a test waiting to start and to stop.
+WORKERS := -n $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 test: install
-	$(BIN)/pytest -n $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(WORKERS)
 
 # The client alone, in fresh environments. To choose the interpreters: make test-client OLDEST=... NEWEST=...
 test-client:
@@ -102,7 +103,7 @@ test-offline: install $(NODE)/installed
 		--report runs/offline.md $(or $(ARGS),parity fp8 nvfp4 lingbot-parity)
 
 test-slow: install
-	$(BIN)/pytest -m 'slow and not long' -n auto --maxprocesses 2 --dist worksteal
+	$(BIN)/pytest -m 'slow and not long' $(WORKERS)
 
 test-long: install
 	$(BIN)/pytest -m long -n auto --maxprocesses 2 --dist loadfile

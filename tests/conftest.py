@@ -5,6 +5,8 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -36,8 +38,11 @@ def pytest_configure(config):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         if config.getoption("model"):  # which may have to be downloaded
             item.add_marker(pytest.mark.timeout(5 * 3600))
         elif item.get_closest_marker("slow") or "gpu" in item.fixturenames:
@@ -117,6 +122,15 @@ def small_pool(monkeypatch):
     from dreamserve.planning import plan
 
     monkeypatch.setattr(plan, "_CPU_POOL_BYTES", 16 << 20)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def families_are_found_once():
+    """For each sys.path. It takes a look at every installed package."""
+    from dreamserve.loading import families
+
+    found = cache(lambda _, group: entry_points(group=group))
+    families.entry_points = lambda group: found(tuple(sys.path), group)
 
 
 @pytest.fixture

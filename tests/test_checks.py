@@ -20,6 +20,7 @@ NAMES = re.search(r"^CHECKS := (.*)", (ROOT / "Makefile").read_text(), re.M)[1].
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_each_imports(name):
     assert callable(importlib.import_module(f"tests.checks.{name.replace('-', '_')}").main)
 

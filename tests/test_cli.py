@@ -18,6 +18,7 @@ def assert_one_line(result, said):
     assert result.returncode == 1 and len(lines) == 1 and said in lines[0], result.stderr
 
 
+@pytest.mark.slow
 def test_a_wrong_path():
     assert_one_line(run_command("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
 

@@ -117,6 +117,7 @@ def test_the_intervals():
     assert summarise([Played(False, np.zeros((96, 8)))])["seconds_to_finish"] is None
 
 
+@pytest.mark.slow
 def test_the_command_on_its_own_server_and_on_another(demo, tmp_path):
     for video, url in ((tmp_path / "own.gif", []), (tmp_path / "new/other.mp4", [demo.url])):
         result = run_forked("demo", *url, "--episodes", 1, "--json", tmp_path / "f.json", "--video", video)

@@ -59,7 +59,7 @@ class Compiler:
     def guarded(self) -> Iterator[None]:
         """Around a step: if compilation fails, go back to eager mode for good."""
         try:
-            # Four kinds of pass, and two more for each further action horizon.
+            # Seven kinds of pass, and three more for each further action horizon.
             with torch._dynamo.config.patch(recompile_limit=64):
                 yield
         except TorchDynamoException as error:

@@ -213,6 +213,7 @@ def test_each_action_column_is_compared_with_the_state_that_the_model_means(name
     assert [field.name for field in served.actions if not field.state_key] == unreported
 
 
+@pytest.mark.slow
 def test_the_arm_example(serve):
     command = [sys.executable, ROOT / "examples/arm.py", serve("demo", steps=0).url, "--steps", "25", "--overlap"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout

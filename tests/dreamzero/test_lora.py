@@ -248,6 +248,7 @@ def test_base_and_adapter_take_turns_on_one_window_of_blocks(serve, chunks):
     assert denied.value.response.status_code == 404 and b"'tuned'" in denied.value.response.body
 
 
+@pytest.mark.slow
 def test_an_adapter_is_known_by_its_content_and_not_by_its_name(serve, chunks, adapter, tmp_path):
     def restart(name):
         return serve(adapter=[f"{name}={adapter}"], state_dir=tmp_path / "state")

@@ -59,6 +59,7 @@ def test_a_rebuild_a_video_and_the_negative_branch_change_no_bit_in_nvfp4(serve,
     np.testing.assert_array_equal(run_alone(runner, [requests[0] | unguided]), before)
 
 
+@pytest.mark.slow
 def test_an_adapter_in_nvfp4_is_near_its_recorded_actions_and_leaves_the_base_as_it_is(chunks):
     runner, recorded = make_runner(DROID, dtype="nvfp4", adapter=[f"tuned={LORA}"]), episode("lora")
     (tuned,), (base,) = (run_alone(runner, [recorded.requests[0] | keys]) for keys in ({"adapter": "tuned"}, {}))

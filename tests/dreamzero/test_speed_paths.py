@@ -52,20 +52,23 @@ def check_episode(runner, name, **keys):
 def test_warm_up_compiles_whole_graphs_and_nothing_compiles_after_it(monkeypatch, chunks, settings):
     graphs = []
     runner = compiled_runner(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward, **settings)
-    assert len(graphs) == 8 + 3  # two halves, for two sizes of commit and two numbers of branches; the VAE's widths
+    # Two halves, for three kinds of pass in one branch and in two; one of two branches that are held; the VAE's widths.
+    assert len(graphs) == 12 + 1 + 3
     prompts = episode("prompts").requests
     for keys in (
         {"return_video": True},
         {"sampling_params": {"steps": "adaptive"}},
         {"sampling_params": {"steps": [0]}},
+        {"sampling_params": {"steps": [0], "guidance_scale": 1}, "return_video": True},
     ):
         run_alone(runner, [request | keys for request in (*chunks.requests[:2], prompts[4], prompts[7])])
     if "adapter" in settings:
         check_episode(runner, "lora", adapter="tuned")
         check_episode(runner, "chunks")
-    assert len(graphs) == 8 + 3
+    assert len(graphs) == 12 + 1 + 3
 
 
+@pytest.mark.slow
 def test_a_failed_compilation_is_said_and_served_eagerly(monkeypatch, caplog):
     graphs = []
 

@@ -210,6 +210,7 @@ def test_replicas_must_agree_on_what_runs_but_not_on_their_gpu():
 
 @pytest.mark.slow
 @in_namespace
+@pytest.mark.long
 def test_a_mistake_of_the_policy_costs_a_fleet_one_request(chunks):
     prelude = """
         from dreamserve_dreamzero.policy import DreamZeroPolicy

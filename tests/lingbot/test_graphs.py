@@ -125,10 +125,13 @@ def test_warm_up_compiles_whole_graphs_and_nothing_compiles_after_it(monkeypatch
     )
     robot, (run,) = recorded("guided")
     warm_up(runner := make_runner(TINY, embodiment=robot, compile=True, kv_blocks=100))
-    assert len(compiled) == 8 + 3  # two halves, for video and actions, in one branch and in two; the VAE's widths
+    # Two halves, for video and actions, in one branch and in two; one of two that are held, for each; the VAE's widths.
+    assert len(compiled) == 8 + 2 + 3
     assert max(errors(run_steps(runner, run, 5), run)) <= TOLERANCE
     run_steps(runner, run, 2, guidance_scale=1, action_guidance_scale=1)
-    assert len(compiled) == 8 + 3
+    run_steps(runner, run, 2, guidance_scale=1)
+    run_steps(runner, run, 2, action_guidance_scale=1)
+    assert len(compiled) == 8 + 2 + 3
     torch.compiler.reset()
 
 

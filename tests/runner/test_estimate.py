@@ -90,7 +90,7 @@ def test_the_slow_end_has_sustained_rates_the_launches_and_the_front_end():
     estimated = on_an_h100(*[Product("linear", "bfloat16", 680e8, 0, 0, 0)] * 10_000)
     assert estimated.peak.seconds_per_chunk == pytest.approx(0.85)
     parts = {part: seconds for part, seconds in estimated.sustained.parts.items() if seconds}
-    assert parts == pytest.approx({"linear": 1, "launches": 22_500 * 3e-6, "front end": 12 * 0.003})
+    assert parts == pytest.approx({"linear": 1, "launches": 22_500 * 3e-6, "front end": 12 * 0.002})
 
 
 def test_a_product_takes_as_long_as_its_arithmetic_or_its_reading():

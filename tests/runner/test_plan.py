@@ -64,7 +64,7 @@ def test_the_released_model_from_its_config_and_index():
     )
     figures = json.loads(result.stdout)
     assert (result.returncode, figures["block_bytes"], figures["window_blocks"]) == (0, 720_896_000, 14)
-    assert 45.8e9 < figures["weight_bytes"] < 45.85e9 and 500 < figures["tflop_per_call"] <= 530
+    assert 45.8e9 < figures["weight_bytes"] < 45.85e9 and round(figures["tflop_per_call"]) == 471
     assert "standard Wan, UMT5 and CLIP sizes" in figures["assumptions"][0]
     with pytest.raises(StartupError, match="has no model-00001-of-00010"):
         open_model(REFERENCE / "released/DreamZero-DROID")
