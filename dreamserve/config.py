@@ -140,7 +140,9 @@ class Config:
     state_dir: Path | Literal["none"] | None = _setting(
         _folder_or_none, "where sessions are saved, or none (default: under ~/.local/state/dreamserve)"
     )
-    state_budget: int | None = _setting(Bytes, "the most that folder may hold (default: 10GB, or a tenth of the disk)")
+    state_budget: int | None = _setting(
+        Bytes, "the most that folder may hold (default: 10GB; the default folder, at most a tenth of the disk)"
+    )
     record: Path | None = _setting(UserPath, "a folder in which to record requests and replies")
     record_budget: int = _setting(Bytes, "the most that folder may hold (default: 10GB)", 10**10)
 
