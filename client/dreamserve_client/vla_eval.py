@@ -131,18 +131,21 @@ class DreamserveModelServer(ModelServer):
         self._arguments = url, api_key, benchmark
         Episode(*self._arguments, timeout=30).close()  # a wrong pair is refused now
         # vla-eval gives each socket a task. Its own ids will not do: a shard keeps them when it reconnects.
-        self._episode: ContextVar[Episode | None] = ContextVar("episode", default=None)
+        self._episode: ContextVar[Episode | Exception | None] = ContextVar("episode", default=None)
 
     def get_observation_params(self) -> dict[str, Any]:
         return dict.fromkeys(BENCHMARKS[self._arguments[2]][2], True)
 
     async def on_episode_start(self, config: dict[str, Any], ctx: SessionContext) -> None:
         await self.on_episode_end({}, ctx)  # after an error, no end is sent
-        self._episode.set(await _in_a_thread(lambda: Episode(*self._arguments)))
+        try:
+            self._episode.set(await _in_a_thread(lambda: Episode(*self._arguments)))
+        except Exception as error:  # vla-eval reads no reply here, so one would make all later replies a step late
+            self._episode.set(error)
 
     async def on_observation(self, obs: Mapping[str, Any], ctx: SessionContext) -> None:
-        if not (episode := self._episode.get()):
-            raise RuntimeError("this episode failed or was cut off, and its history has gone; expected a new one")
+        if not isinstance(episode := self._episode.get(), Episode):
+            raise episode or RuntimeError("this episode failed or was cut off, and its history has gone")
         try:
             await ctx.send_action({"actions": await _in_a_thread(lambda: episode.act(obs))})
         except Exception:
@@ -150,7 +153,7 @@ class DreamserveModelServer(ModelServer):
             raise
 
     async def on_episode_end(self, result: dict[str, Any], ctx: SessionContext) -> None:
-        if episode := self._episode.get():
+        if isinstance(episode := self._episode.get(), Episode):
             self._episode.set(None)
             await _in_a_thread(episode.close)
 

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from openpi_client.image_tools import resize_with_pad
+from starlette.responses import PlainTextResponse
 
 from dreamserve.demo.episodes import play_all
 from dreamserve.demo.tabletop import scene
+from dreamserve.server.access import Access
 from dreamserve_client import RemotePolicy
 from tests.dreamzero.test_other_saves import conf_in_the_manual, save_as_rlinf
 from tests.integrations import scenes
@@ -159,6 +161,18 @@ def test_the_demo_scores_as_it_does_alone(serve, tmp_path):
         server.url = url
         for index, episode in enumerate(alone):
             assert f"ep{index}: {'SUCCESS' if episode.succeeded else 'FAIL'} (steps={len(episode.rows)})" in output
+
+
+def test_an_episode_that_cannot_start_costs_only_itself(serve, tmp_path, monkeypatch):
+    server, denials = serve("demo"), [PlainTextResponse("not now", 401)]
+    alone = play_all(lambda: RemotePolicy(server.url), [scene(0, index) for index in (1, 2)], 1, None)
+    with adapter(server, "custom") as url:
+        monkeypatch.setattr(Access, "_denial", lambda *_: denials.pop() if denials else None)
+        flags = "--benchmark-field", "episodes_per_task=3"
+        output = run(url, tmp_path, ROOT / "examples/vla_eval/tabletop.yaml", *flags, shards=1)
+    assert "not now" in output and "ep0: SUCCESS" not in output and "mismatch" not in output.lower()
+    for index, episode in enumerate(alone, 1):
+        assert f"ep{index}: SUCCESS (steps={len(episode.rows)})" in output
 
 
 @pytest.mark.parametrize(
