@@ -89,6 +89,30 @@ def test_lingbot_is_matched_by_name_and_told_the_rows_that_ran(serve, tmp_path):
     assert len(rows) == 50 and evaluate(tmp_path / "dataset", server.url)["episodes"] == [0]
 
 
+def test_an_arm_that_is_pushed_while_it_waits_gets_no_further_command(serve, tmp_path):
+    result, rows = rollout(serve("demo").url, tmp_path, TABLETOP | {"robot.while_waiting": "push"})
+    assert result.returncode and "max_jump" in result.stderr and len(rows) == 24
+
+
+def test_a_chunk_that_comes_after_ctrl_c_is_not_run_and_the_episode_is_saved(serve, tmp_path):
+    options = {"robot.while_waiting": "ctrl-c", "return_to_initial_position": False}
+    result, rows = rollout(serve("demo").url, tmp_path, TABLETOP | options)
+    assert result.returncode == 0 and len(rows) == 24
+    assert json.loads((tmp_path / "dataset/meta/info.json").read_text())["total_frames"] == 24
+
+
+def test_a_camera_and_a_motor_may_share_a_name():
+    script = """
+from dreamserve_client.robot import ActionField, Camera, Robot
+from lerobot_policy_dreamserve.wiring import Wiring
+key, own = "observation.images.gripper", "observation.images.wrist"
+robot = Robot("r", cameras=(Camera(key, 8, 8),), state=(), actions=(ActionField("gripper", 1),), horizon=1, fps=1)
+for motor, more in (("gripper", {}), ("claw", {"gripper": "claw"})):
+    assert Wiring(robot, {own: {}, "action": {"names": [f"{motor}.pos"]}}, {key: "wrist"} | more).cameras == {key: own}
+"""
+    subprocess.run([BIN / "python", "-c", script], check=True)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -51,29 +51,38 @@ class DreamservePolicy(PreTrainedPolicy):
     drop_queued_actions = reset  # the task has changed
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        self._batch = batch
+        self._batch, self._has_observed = batch, False
         try:
             self._loop = self._loop or self._start_episode(_from_the_callers(RolloutContext))
             self._loop.observe()
             self._loop.command()
-        except Exception:
+        except BaseException:  # which a second Ctrl-C is
             self._rollout.return_to_initial_position = False  # an arm that has been stopped gets no further command
             raise
+        if self._context.runtime.shutdown_event.is_set():  # LeRobot only notes a first Ctrl-C, and would send this row
+            raise KeyboardInterrupt
         return torch.tensor(self._wiring.for_the_motors(self._command), dtype=torch.float32)[None]
 
     def observe(self) -> dict[str, Any]:
+        """The loop looks a second time after it has waited for a chunk. The batch's pose is then out of date."""
         frames = {
             key: (self._batch[name][0].permute(1, 2, 0) * 255).round().byte().cpu().numpy()
             for key, name in self._wiring.cameras.items()
             if name
         }
-        return frames | self._wiring.read_state(self._reported())
+        reported, self._has_observed = self._read_motors() if self._has_observed else self._reported(), True
+        return frames | self._wiring.read_state(reported)
 
     def act(self, row: np.ndarray) -> None:
         self._command = row
 
     def _reported(self) -> np.ndarray:
         return self._batch.get("observation.state", torch.zeros(1, 0))[0].cpu().numpy()
+
+    def _read_motors(self) -> np.ndarray:
+        context = self._context
+        seen = context.processors.robot_observation_processor(context.hardware.robot_wrapper.get_observation())
+        return np.array([seen[name] for name in self._wiring.sensors], np.float32)
 
     def _read_robot(self) -> Robot:
         robot, rollout = Robot.from_description(self._remote.robot), self._rollout
@@ -84,7 +93,7 @@ class DreamservePolicy(PreTrainedPolicy):
         return robot
 
     def _start_episode(self, context: RolloutContext) -> ControlLoop:
-        config, data = self.config, context.data
+        config, data, self._context = self.config, context.data, context
         if data.ordered_action_keys != data.dataset_features["action"]["names"]:
             raise ValueError("LeRobot would send the actions in another order than it records them in")
         self._wiring = wiring = Wiring(self._read_robot(), data.dataset_features, config.map)

@@ -22,30 +22,31 @@ def _short(key: str) -> str:
 class Wiring:
     def __init__(self, robot: Robot, features: Mapping[str, Any], given: Mapping[str, str]) -> None:
         """`features` are those of LeRobot's dataset, and `given` is --policy.map."""
-        self._served, self._given = robot, {_short(name): value for name, value in given.items()}
+        self._served, named = robot, {*map(_short, given)}
+        # A camera and a motor may share a name, and then the camera is given by its whole key.
+        pictures = {_short(name): value for name, value in given.items() if name.startswith((_IMAGES, "video."))}
+        others = {_short(name): value for name, value in given.items() if not name.startswith((_IMAGES, "video."))}
         self._asked, self._missing = set[str](), list[str]()
-        self._motors, self._sensors = (features.get(f, {}).get("names", []) for f in ("action", "observation.state"))
+        self._motors, self.sensors = (features.get(f, {}).get("names", []) for f in ("action", "observation.state"))
         cameras = [name for name in features if name.startswith(_IMAGES)]
 
         # The model's keys may count cameras from 0, and their aliases from 1. The first camera tells which.
-        by_key = _short(robot.cameras[0].key) in {*map(_short, cameras), *self._given}
+        by_key = _short(robot.cameras[0].key) in {*map(_short, cameras), *named}
         self.cameras: dict[str, str | None] = {}
         for camera in robot.cameras:
             name = _short(camera.key if by_key else (*camera.aliases, camera.key)[0])
-            if camera.optional and self._given.get(name) == _LEFT_OUT:
+            if camera.optional and (others | pictures).get(name) == _LEFT_OUT:
                 self.cameras[camera.key] = None
                 self._asked.add(name)
-            elif found := self._find(name, 1, cameras):
+            elif found := self._find(name, 1, cameras, others | pictures):
                 self.cameras[camera.key] = cameras[found[0]]
-        self._actions = {field.name: self._find(field.name, field.width, self._motors) for field in robot.actions}
+        self._actions = {f.name: self._find(f.name, f.width, self._motors, others) for f in robot.actions}
         self._columns = [index for indices in self._actions.values() for index in indices]
         reports = {field.state_key: field.name for field in robot.actions}
-        self._state = {s.key: self._find(reports.get(s.key, s.key), s.width, self._sensors) for s in robot.state}
+        self._state = {s.key: self._find(reports.get(s.key, s.key), s.width, self.sensors, others) for s in robot.state}
 
         problems = [f"the robot has nothing for {name}" for name in dict.fromkeys(self._missing)]
-        problems += [
-            f"the model has no {name!r}, which --policy.map names" for name in self._given.keys() - self._asked
-        ]
+        problems += [f"the model has no {name!r}, which --policy.map names" for name in named - self._asked]
         if not problems and sorted(self._columns) != list(range(len(self._motors))):
             problems = [
                 f"the model drives {[self._motors[index] for index in self._columns]}; expected each motor once"
@@ -97,10 +98,10 @@ class Wiring:
             "action": {name: place(indices) for name, indices in self._actions.items()},
         }
 
-    def _find(self, name: str, width: int, offered: Sequence[str]) -> list[int]:
+    def _find(self, name: str, width: int, offered: Sequence[str], given: Mapping[str, str]) -> list[int]:
         self._asked.add(name := _short(name))
         usual = [name] if width == 1 else [f"{name}_{index}" for index in range(width)]
-        wanted = [_short(part.strip()) for part in self._given[name].split(",")] if name in self._given else usual
+        wanted = [_short(part.strip()) for part in given[name].split(",")] if name in given else usual
         places = {_short(key): index for index, key in enumerate(offered)}
         if len(wanted) != width or not places.keys() >= {*wanted}:
             self._missing.append(f"{name} (expected {width}, and looked for {', '.join(wanted)})")
@@ -112,9 +113,9 @@ class Wiring:
         state, actions = list(robot.state), []
         for field in robot.actions:
             motors = [self._motors[index] for index in self._actions[field.name]]
-            if not field.state_key and field.low and all(m.endswith(".pos") and m in self._sensors for m in motors):
+            if not field.state_key and field.low and all(m.endswith(".pos") and m in self.sensors for m in motors):
                 state.append(StateField(key := f"pose/{field.name}", field.low, field.high))
-                self._state[key] = [self._sensors.index(motor) for motor in motors]
+                self._state[key] = [self.sensors.index(motor) for motor in motors]
                 field = replace(field, state_key=key)
             actions.append(field)
         return replace(robot, state=tuple(state), actions=tuple(actions))

@@ -23,6 +23,7 @@ class FakeConfig(RobotConfig):
     scale: float = 1
     steps: int = 96  # then it stops the run, as Ctrl-C would
     use_degrees: bool | None = None
+    while_waiting: str = ""  # "push" or "ctrl-c", as soon as it has been read for its second chunk
 
 
 class Fake(Robot):
@@ -60,6 +61,11 @@ class Fake(Robot):
             return np.array(film(self.table, view)) if self.config.tabletop else picture(0, self.steps, view, 64, 64)
 
         pose = {f"{name}.pos": self.config.scale * self.pose[column] for name, column in self.config.joints.items()}
+        if self.steps == 24 and self.config.while_waiting == "push":
+            self.pose = self.table.pose = self.pose + np.eye(8)[0]
+        elif self.steps == 24 and self.config.while_waiting == "ctrl-c":
+            self.config.while_waiting = ""
+            signal.raise_signal(signal.SIGINT)
         return pose | {name: look(view) for name, view in self.cameras.items()}
 
     def send_action(self, action):
