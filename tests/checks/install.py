@@ -33,9 +33,9 @@ def main():
 
         run(sys.executable, "-m", "venv", "venv")
         pip = [Path("venv/bin/pip").absolute(), "--quiet"]
-        run(*pip, "install", *shlex.split(os.environ.get("TORCH", "torch")))
+        run(*pip, "install", "--no-compile", *shlex.split(os.environ.get("TORCH", "torch")))
         for source in (wheel, f"git+{ROOT.as_uri()}"):
-            run(*pip, "install", source)
+            run(*pip, "install", "--no-compile", source)
             with serve_process(command=[Path("venv/bin/dreamserve").absolute()]) as server:
                 printed = run(sys.executable, ROOT / "examples/droid_client.py", server.url)
                 assert "step 3 (kept): (24, 8)" in printed and server.http("/ui")[0] == 200, printed

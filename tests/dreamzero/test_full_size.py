@@ -62,7 +62,9 @@ def test_the_loader_accounts_for_every_released_tensor(tmp_path, policy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "placement", [BFLOAT16, FP8, pytest.param(NVFP4, marks=pytest.mark.long)], ids=["bfloat16", "fp8", "nvfp4"]
+    "placement",
+    [BFLOAT16, *(pytest.param(quantized, marks=pytest.mark.long) for quantized in (FP8, NVFP4))],
+    ids=["bfloat16", "fp8", "nvfp4"],
 )
 def test_a_window_runs_within_the_reserve_and_never_waits_inside_the_loop(policy, placement):
     calls = costliest_window(policy, placement)

@@ -51,6 +51,7 @@ def test_two_ranks_give_the_recorded_actions_until_one_dies(chunks):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_fall_back_to_eager_together_and_end_together(chunks, tmp_path):
     no_compiler = os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     with serve_process(DROID, "--device", "cpu,cpu", "--compile", "true", env=no_compiler) as server:
