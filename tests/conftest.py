@@ -36,6 +36,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("model"):
         os.environ["HF_HUB_OFFLINE"] = "1"
+    from dreamserve.cli.serve import keep_freed_memory
+
+    keep_freed_memory()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

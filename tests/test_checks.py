@@ -73,6 +73,7 @@ def test_a_gpu_part_that_fails_or_hangs_hides_no_other_and_all_go_in_one_report(
     assert not psutil.pid_exists(int(re.search(r"process (\d+)", text)[1]))
 
 
+@pytest.mark.slow
 def test_a_check_that_is_killed_leaves_its_report_so_far(report):
     program = f"""
 from tests.checks import gpu, gpu_report

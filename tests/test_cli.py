@@ -23,10 +23,12 @@ def test_a_wrong_path():
     assert_one_line(run_command("serve", "/no/such/model", "--port", 0), "'/no/such/model' does not exist")
 
 
+@pytest.mark.slow
 def test_a_config_in_the_place_of_a_model():
     assert_one_line(run_command("serve", ROOT / "configs/demo.yaml"), "give it with --config")
 
 
+@pytest.mark.slow
 def test_a_misspelt_flag_is_shown_with_the_commands_own():
     result = run_command("serve", "demo", "--prot", 1)
     assert result.returncode == 2 and "[--port PORT]" in result.stderr and "arguments: --prot 1" in result.stderr
@@ -40,6 +42,7 @@ def test_an_unusable_home_folder(tmp_path):
     assert_one_line(result, "name another with --state-dir, or give --state-dir none")
 
 
+@pytest.mark.slow
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(run_command("serve", "--port", taken.getsockname()[1]), "already in use")
@@ -53,6 +56,7 @@ def test_a_missing_gpu():
 
 
 @pytest.mark.parametrize("command", [["serve", "--port", "{port}"], ["plan"], ["bench"]], ids=lambda words: words[0])
+@pytest.mark.slow
 def test_a_command_speaks_before_its_heavy_imports_and_its_port_refuses_until_it_can_answer(command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()

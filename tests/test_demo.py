@@ -137,6 +137,7 @@ def test_the_command_on_its_own_server_and_on_another(demo, tmp_path):
         (["URL"], "is not the tabletop's; serve demo"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_refuses(serve, tmp_path, arguments, words):
     other = serve(ROOT / "tests/data/checkpoints/yam").url if arguments == ["URL"] else "ws://127.0.0.1:1"
     result = run_forked("demo", "--video", tmp_path / "a.gif", *(other if a == "URL" else a for a in arguments))

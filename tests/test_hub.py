@@ -69,6 +69,7 @@ def planned(capsys, **settings):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_only_what_is_needed_is_downloaded_and_then_it_serves_offline(hub, chunks, capsys, monkeypatch):
     assert planned(capsys)["assumptions"] == []
     small = {"config.json", "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json", "model.safetensors.index.json"}
@@ -80,6 +81,7 @@ def test_only_what_is_needed_is_downloaded_and_then_it_serves_offline(hub, chunk
         chunks.play(server.robot(), [0])
 
 
+@pytest.mark.slow
 def test_a_restart_serves_the_same_commit_until_another_is_asked_for(hub, tmp_path, capsys, caplog):
     first = served()
     assert first[0] == hub.first and f"{NAME} is at revision {hub.first}" in caplog.text

@@ -121,6 +121,7 @@ def test_nor_does_one_that_is_interrupted_while_it_is_saved(chunks, tmp_path, mo
             interrupted.set()
 
 
+@pytest.mark.slow
 def test_closing_frees_the_weights_the_pool_the_threads_and_the_folders(chunks, tmp_path):
     settings = {"device": "cpu", "steps": [0, 1], "state_dir": tmp_path / "state", "record": tmp_path / "record"}
     before = set(threading.enumerate())

@@ -38,6 +38,7 @@ def test_the_shipped_configs_load():
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.slow
 def test_a_config_fits_its_machine_and_sets_what_it_says(name):
     model, gpu, precision, sampling = SHIPPED[name]
     config = replace(load_config({}, ROOT / "configs" / f"{name}.yaml"), model=SAME_SHAPE[model])

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     on_stop(lambda *_: os._exit(0))  # until there is a server, there is nothing to finish
     config = read_config(arguments)
-    _keep_freed_memory()
+    keep_freed_memory()
 
     from dreamserve.server.listener import reserve_port
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc gives each request's megabytes back to the system, and faulting them in again costs more than a copy."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)

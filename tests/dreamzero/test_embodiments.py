@@ -99,6 +99,7 @@ def test_a_new_robot_needs_a_template(kestrel):
         open_model(kestrel, prompt_template="A robot moves")
 
 
+@pytest.mark.slow
 def test_a_new_robot_is_served_described_and_validated(serve, kestrel):
     server, recorded = serve(kestrel, prompt_template=PROMPT_TEMPLATES["yam"]), episode("yam")
     requests = [{rename(key): value for key, value in request.items()} for request in recorded.requests]

@@ -27,7 +27,8 @@ def test_droid_episode(droid, name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("steps-5", "steps-6", "steps-7", "steps-16", "steps-adaptive", "wan22", "wan22-native", "agibot", "yam"),
+        *("steps-5", "steps-adaptive", "wan22", "agibot", "yam"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("steps-6", "steps-7", "steps-16", "wan22-native")),
         pytest.param("footage", marks=[needs_reference, pytest.mark.slow]),
     ],
 )

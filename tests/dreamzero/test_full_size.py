@@ -115,6 +115,7 @@ def test_the_dry_run_can_fail():
     assert (dry_run.tally.uploads.total(), dry_run.tally.waits.total()) == (2, 3)
 
 
+@pytest.mark.slow
 def test_a_sessions_file_takes_about_7_mb(monkeypatch):
     policy, sizes, step = open_policy("random-14b", ModelOptions(dry=True, layers=1)), [], DreamZero.step
 
@@ -129,6 +130,7 @@ def test_a_sessions_file_takes_about_7_mb(monkeypatch):
     assert max(sizes) == pytest.approx(7.176e6, abs=1e3)  # four canvases, the conditioning and five latent frames
 
 
+@pytest.mark.slow
 def test_layers_cuts_the_vae_too():
     first, later = count_window(open_policy("random-14b", ModelOptions(dry=True, layers=1, steps="0")), BFLOAT16)[:2]
     assert first.flops["vae"] < 4e12 and later.flops["vae"] < 4e12  # whole, it takes 20 and 10

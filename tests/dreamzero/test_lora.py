@@ -161,6 +161,7 @@ def test_a_pth_file_runs_no_code(wan, tmp_path):
 
 
 @pytest.mark.parametrize("base_layer", [False, True])
+@pytest.mark.slow
 def test_a_full_save(adapter, base_layer):
     make_full_save(adapter, base_layer)
     assert_gives_the_lora_episode(make_runner(adapter))

@@ -49,7 +49,8 @@ def test_bfloat16_stays_close_and_real_faults_do_not(serve, chunks):
 
 
 @needs_cpu_fp8
-@pytest.mark.parametrize("dtype", ["fp8", pytest.param("nvfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["fp8", "nvfp4"])
+@pytest.mark.slow
 def test_a_quantised_model_stays_close(serve, chunks, dtype):
     print(f"largest error on chunks in {dtype}: {(error := largest_error(serve(dtype=dtype), chunks)):.4f}")
     assert chunks.tolerance < error <= QUANTIZED_BOUNDS[dtype]

@@ -26,6 +26,7 @@ def test_an_extra_robot_costs_its_own_share(serve, chunks, robots):
     assert (robots > 4) <= histories.count("rebuilt") <= (robots > 4) * 4 * (robots - 4 + 1)
 
 
+@pytest.mark.slow
 def test_five_lingbots_on_a_pool_for_four(serve):
     layout = serve(TINY, embodiment=SMALL, kv_blocks=200).engine.policy.layout.blocks(99)
     server = serve(TINY, embodiment=SMALL, kv_blocks=layout.total + 3 * layout.kept)

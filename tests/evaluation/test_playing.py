@@ -57,6 +57,7 @@ def restart_at(step, server, start, *words):
 
 
 @pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.slow
 def test_a_restart_changes_no_figure(serve_echo, demos, tmp_path, durable):
     settings = {"state_dir": tmp_path / "state"} if durable else {}
     expected, server = evaluate(demos, serve_echo().url)["servers"][0], serve_echo(**settings)
@@ -86,6 +87,7 @@ def test_a_step_that_keeps_failing_is_named_and_the_rest_is_reported(serve_echo,
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_keeps_what_is_done_and_the_same_command_goes_on(serve_echo, demos, tmp_path, number):
     server, file = serve_echo(), tmp_path / "figures.json"
     pause, words = Pause(server, 8), [demos, server.url, "--save", tmp_path / "saved"]

@@ -101,6 +101,7 @@ def test_a_trap_is_refused_by_name_and_loses_nothing(server, name):
         RUN.check(chunk, robot.ask(PREDICTION | keys))
 
 
+@pytest.mark.slow
 def test_pictures_are_bounded_once_decoded(server):
     large = {HIGH: compressed(np.zeros((3000, 3000, 3), np.uint8))}
     assert "64 MiB once decoded" in server.robot().refused(FIRST | {"obs": [VIEW | large] * 4})

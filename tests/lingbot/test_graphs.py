@@ -89,6 +89,7 @@ def test_every_pass_of_any_chunk_is_one_graph_with_the_plain_bits(captured, monk
 
 
 @pytest.mark.parametrize("fault", ["cannot capture", "other numbers"])
+@pytest.mark.slow
 def test_graphs_that_fail_are_said_and_done_without(captured, monkeypatch, caplog, fault):
     replay = Graph.replay
 

@@ -289,6 +289,7 @@ def test_a_flood_of_wrong_keys_is_counted_in_the_log(folder, caplog):
     assert caplog.messages[-1] == "5 more lines of the kind 'key' were left out"
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_torch_and_stops_cleanly():
     program = "import sys; sys.modules['torch'] = None; from dreamserve.cli import main; main()"
     words = [sys.executable, "-c", program, "view", LINGBOT, "--port", "0"]

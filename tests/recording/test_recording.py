@@ -54,6 +54,7 @@ def test_a_recording_opens_with_ordinary_libraries(recorded, droid):
     np.testing.assert_equal(openpi.unpackb(steps[2]["request"]), CHUNKS.requests[2] | {"session_id": "../arm"})
 
 
+@pytest.mark.slow
 def test_replay_finds_no_difference_on_the_same_model_and_fails_on_other_steps(recorded, droid, serve, capsys):
     assert replay(recorded.parent, droid.url) == 0
     assert "steps: 3; largest difference: 0;" in capsys.readouterr().out
@@ -127,6 +128,7 @@ def test_a_replay_gives_up_on_a_server_that_hangs(serve):
         replay(FORMAT_2, server.url, timeout=0.5)
 
 
+@pytest.mark.slow
 def test_an_episode_goes_on_across_a_restart_and_keeps_its_adapter(tmp_path, capsys):
     settings = {"record": tmp_path / "r", "state_dir": tmp_path / "s", "adapter": [f"a={CHECKPOINTS / 'droid-lora'}"]}
     with serving(DROID, **settings) as server:

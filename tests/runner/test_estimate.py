@@ -142,6 +142,7 @@ def test_a_named_gpu_brings_its_memory_and_its_rates(capsys):
         ({"attention": "math"}, "no rate is known for --attention math"),
     ],
 )
+@pytest.mark.slow
 def test_no_figure_where_it_would_mislead(capsys, settings, said):
     text = printed(capsys, "h100", **settings)
     assert said in text.splitlines()[-1] and "\nestimate" not in text and "an arm" not in text

@@ -245,6 +245,7 @@ def test_saving_resumes_when_the_folder_is_removed(evicted, chunks):
         store.SessionStore(file.parent, 1)
 
 
+@pytest.mark.slow
 def test_a_disk_that_hangs_stops_the_server(serve, lingering, chunks, tmp_path, monkeypatch):
     server, answers = serve(state_dir=tmp_path), threading.Event()
     monkeypatch.setattr(store, "HUNG_SECONDS", 0.2)

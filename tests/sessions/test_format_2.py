@@ -27,7 +27,7 @@ from dreamserve.sessions.journal_file import Damaged
 from dreamserve.sessions.session import Standing
 from dreamserve.sessions.store import SessionStore
 from tests.support.episodes import DATA
-from tests.support.servers import file_of, raising
+from tests.support.servers import file_of, raising, wait_for
 
 PICTURES, LATENTS, WINDOW = 300_000, 10_000, 4
 PLAIN, COMMITTING = Step().robot, replace(Step().robot, commits=CommitShape(2, 4, 10))
@@ -169,8 +169,7 @@ def test_the_store_keeps_no_array_alive_and_no_layout_of_a_session_that_has_left
     with Store(tmp_path) as store:
         store.save(*first(2))
         array = weakref.ref(store.load().journal.arrays["pictures.1"])
-        gc.collect()
-        assert array() is None
+        wait_for(lambda: gc.collect() >= 0 and array() is None)  # the store's thread lets go of its result afterwards
         store.save(*first(1, name="another"))
         assert len(store.store._layouts) == 1
 
