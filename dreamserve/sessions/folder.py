@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from dreamserve.errors import StartupError
+from dreamserve.sessions.ids import group_of
 
 
 class Folder:
@@ -45,6 +46,7 @@ class Folder:
             raise
         self._handle = handle
         self.sizes: OrderedDict[str, int] = OrderedDict()  # oldest first
+        self.groups: dict[str, frozenset[str]] = {}  # the names by `group_of`. Any thread may read it
         self.used = 0
         for status, name in sorted(found, key=lambda file: (file[0].st_mtime_ns, file[1])):
             name = name.removesuffix(self._companion)
@@ -84,6 +86,8 @@ class Folder:
         return sum(sizes) if sizes else None
 
     def wrote(self, name: str, size: int) -> None:
+        if name not in self.sizes:
+            self.groups[group_of(name)] = self.groups.get(group_of(name), frozenset()) | {name}
         self.used += size - self.sizes.pop(name, 0)
         self.sizes[name] = size
 
@@ -95,6 +99,10 @@ class Folder:
             os.unlink(name, dir_fd=self._handle)
         self.delete_companion(name)
         self.used -= self.sizes.pop(name, 0)
+        if rest := self.groups.get(group_of(name), frozenset()) - {name}:
+            self.groups[group_of(name)] = rest
+        else:
+            self.groups.pop(group_of(name), None)
 
     def delete_companion(self, name: str) -> None:
         if self._companion and self.stat(name + self._companion):

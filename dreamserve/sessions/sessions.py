@@ -194,7 +194,7 @@ class Sessions:
         """Of these ids, and of every environment that is known under them."""
         keys = {key_of(session_id) for session_id in session_ids}
         groups = {group_of(key_of(session_id)) for session_id in session_ids if not is_made_up(session_id)}
-        stored = self.table.store.keys() if self.table.store else ()
+        stored = self.table.store.keys_in(groups) if self.table.store else ()
         known = (*self.table.in_memory, *(session.key for session in self.table.busy), *claimed, *stored)
         return list(keys | {key for key in known if group_of(key) in groups})
 

@@ -50,7 +50,7 @@ class SessionStore:
         self._folder = Folder(path, "[0-9a-f]" * 64 + _SUFFIX, budget or 0, _ARRAYS)
         self.path, self._given_budget = path, budget
         self._renew_budget()
-        for name in [name for name in self._folder.sizes if name.startswith(UNNAMED_GROUP)]:
+        for name in self._folder.groups.get(UNNAMED_GROUP, ()):
             with suppress(OSError):  # its socket went with the last server
                 self._folder.delete(name)
         self._thread = ThreadPoolExecutor(1, "store")
@@ -91,8 +91,8 @@ class SessionStore:
     def is_failing(self) -> bool:
         return self._error is not None
 
-    def keys(self) -> list[str]:
-        return [name.removesuffix(_SUFFIX) for name in list(self._folder.sizes)]
+    def keys_in(self, groups: Iterable[str]) -> list[str]:
+        return [name.removesuffix(_SUFFIX) for group in groups for name in self._folder.groups.get(group, ())]
 
     def has_room(self, running: Iterable[str]) -> bool:
         """For one more session, as large as the largest that is running, once all that may go have gone."""

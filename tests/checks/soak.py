@@ -18,6 +18,7 @@ from tests.support.robots import Robot
 from tests.support.servers import serve_process, wait_for
 
 CLIENTS, MEMORY_GROWTH = 32, 1.05
+FILLING_SESSIONS = 1000  # until the bounds on sessions and on the page's steps are reached, memory has to grow
 CHUNKS = episode("chunks")
 
 
@@ -61,8 +62,11 @@ def soak(folder, sessions):
         print("median MiB resident in each fifth:", *(f"{fifth:.0f}" for fifth in fifths))
         print(f"file descriptors: {descriptors} before, {process.num_fds()} after")
         assert status["steps"]["failed"] == status["steps"]["lost"] == 0 and not status["refusals"]
-        assert status["pool"]["blocks_free"] == 28 and fifths[-1] <= MEMORY_GROWTH * fifths[1]
-        assert "Traceback" not in server.log()
+        assert status["pool"]["blocks_free"] == 28 and "Traceback" not in server.log()
+        if full := [fifth for part, fifth in enumerate(fifths[:-1]) if sessions * part // 5 >= FILLING_SESSIONS]:
+            assert fifths[-1] <= MEMORY_GROWTH * full[0]
+        else:
+            print("the run is too short to judge its memory")
 
 
 def main():

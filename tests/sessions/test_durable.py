@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import threading
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -257,3 +258,16 @@ def test_a_disk_that_hangs_stops_the_server(serve, lingering, chunks, tmp_path, 
     assert robot.close_code() == 1012
     server.thread.join(PATIENCE)
     answers.set()
+
+
+def test_a_reset_finds_an_ids_environments_on_disk_without_walking_the_folder(serve, chunks, tmp_path):
+    class Unwalkable(OrderedDict):
+        __iter__ = None
+
+    with serving(HASH, state_dir=tmp_path) as first:
+        for keys in ({"session_id": "run", "env_id": 0}, {"session_id": "run", "env_id": 1}, {"session_id": "other"}):
+            chunks.play(first.robot(), [0], **keys)
+    folder = (server := serve(state_dir=tmp_path)).engine.store._folder
+    folder.sizes = Unwalkable(folder.sizes)
+    server.robot().reset(session_id="run")
+    assert [*tmp_path.glob("*.journal")] == [file_of(tmp_path, "other")] and len(folder.groups) == 1
