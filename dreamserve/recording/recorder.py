@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -134,18 +134,8 @@ class Recorder:
         if sum(folder.sizes[name] for name in files.pop(episode[:8], ())) + extra > folder.budget:
             return
         newest = {file.key: other[:8] for other, file in self._files.items()} | {key: episode[:8]}  # of each session
-        keys = {short: key for key, short in newest.items()}
-        running = []
-
-        def in_order() -> Iterator[str]:
-            for short in files:
-                if short in keys and self._may_go_on(keys[short]):
-                    running.append(short)
-                else:
-                    yield short
-            yield from running
-
-        for short in in_order():
+        running = {short for session, short in newest.items() if short in files and self._may_go_on(session)}
+        for short in sorted(files, key=lambda short: short in running):
             if folder.used + extra <= folder.budget:
                 return
             with suppress(OSError):

@@ -12,6 +12,7 @@ from dreamserve_client.limits import arm_ranges
 from dreamserve_client.robot import Robot, StateField
 
 _IMAGES, _LEFT_OUT = "observation.images.", "none"
+_OF_A_CAMERA = (_IMAGES, "video.")
 _MARGIN = 0.25  # of a column's range in training: how far outside it an episode may start
 
 
@@ -24,8 +25,8 @@ class Wiring:
         """`features` are those of LeRobot's dataset, and `given` is --policy.map."""
         self._served, named = robot, {*map(_short, given)}
         # A camera and a motor may share a name, and then the camera is given by its whole key.
-        pictures = {_short(name): value for name, value in given.items() if name.startswith((_IMAGES, "video."))}
-        others = {_short(name): value for name, value in given.items() if not name.startswith((_IMAGES, "video."))}
+        others = {_short(name): value for name, value in given.items() if not name.startswith(_OF_A_CAMERA)}
+        for_cameras = others | {_short(name): value for name, value in given.items() if name.startswith(_OF_A_CAMERA)}
         self._asked, self._missing = set[str](), list[str]()
         self._motors, self.sensors = (features.get(f, {}).get("names", []) for f in ("action", "observation.state"))
         cameras = [name for name in features if name.startswith(_IMAGES)]
@@ -35,10 +36,10 @@ class Wiring:
         self.cameras: dict[str, str | None] = {}
         for camera in robot.cameras:
             name = _short(camera.key if by_key else (*camera.aliases, camera.key)[0])
-            if camera.optional and (others | pictures).get(name) == _LEFT_OUT:
+            if camera.optional and for_cameras.get(name) == _LEFT_OUT:
                 self.cameras[camera.key] = None
                 self._asked.add(name)
-            elif found := self._find(name, 1, cameras, others | pictures):
+            elif found := self._find(name, 1, cameras, for_cameras):
                 self.cameras[camera.key] = cameras[found[0]]
         self._actions = {f.name: self._find(f.name, f.width, self._motors, others) for f in robot.actions}
         self._columns = [index for indices in self._actions.values() for index in indices]
